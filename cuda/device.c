@@ -56,6 +56,17 @@ static void find_problem(const cuda_driver *driver, const properties *found, gpu
                  "CUDA_LAUNCH_BLOCKING=1 keeps the GPU and the CPU from working together; unset it");
 }
 
+/* The Turing chips TU116 and TU117 have none. No attribute tells them from the rest of sm_75, so their names
+ * must. */
+static bool has_tensor_cores(const gpu_facts *facts) {
+    static const char *const without[] = {"GTX 16", "MX450", "MX550", "CMP 30HX", "T400", "T500",
+                                          "T550",   "T600",  "T1000", "T1200",    "T2000"};
+    for (size_t i = 0; facts->capability == 75 && i < COUNT_OF(without); i++)
+        if (strstr(facts->name, without[i]))
+            return false;
+    return facts->capability >= 70;
+}
+
 static cu_result query_properties(const cuda_driver *driver, uint32_t index, properties *found,
                                   gpu_facts *facts) {
     const struct {
@@ -79,6 +90,7 @@ static cu_result query_properties(const cuda_driver *driver, uint32_t index, pro
         result = driver->cuDeviceGetAttribute(attributes[i].value, attributes[i].attribute, found->handle);
     facts->memory = memory;
     facts->capability = 10 * found->major + found->minor;
+    facts->has_tensor_cores = has_tensor_cores(facts);
     return result;
 }
 
@@ -177,8 +189,11 @@ gpu_device *device_open(uint32_t index, uint64_t *free_bytes, sluice_error *erro
     gpu_device *device = malloc(sizeof *device);
     if (!device)
         return no_memory(error);
-    *device = (gpu_device){
-        .driver = driver, .index = index, .handle = found.handle, .multiprocessors = found.multiprocessors};
+    *device = (gpu_device){.driver = driver,
+                           .index = index,
+                           .handle = found.handle,
+                           .multiprocessors = found.multiprocessors,
+                           .has_tensor_cores = facts.has_tensor_cores};
 
     if (facts.problem[0])
         error_set(error, SLUICE_E_DEVICE, "%s", facts.problem);

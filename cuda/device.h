@@ -28,6 +28,7 @@ typedef struct {
 struct gpu_device {
     cuda_driver driver;
     uint32_t index, multiprocessors;
+    bool has_tensor_cores;
     int handle;
     cu_context *context;
     cu_module *module;

@@ -17,6 +17,7 @@ typedef struct {
     void (*launch)(void *context, const kernel_launch *launch);
     void *context;
     uint32_t multiprocessors;
+    bool has_tensor_cores; /* without them, mma gives the same results but is far slower than dp4a */
 } launcher;
 
 /* Kernels are numbered from 0. The name in the module; NULL past the last. */

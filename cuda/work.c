@@ -33,7 +33,10 @@ static void launch_kernel(void *context, const kernel_launch *launch) {
 }
 
 static launcher launcher_of(gpu_device *device) {
-    return (launcher){.launch = launch_kernel, .context = device, .multiprocessors = device->multiprocessors};
+    return (launcher){.launch = launch_kernel,
+                      .context = device,
+                      .multiprocessors = device->multiprocessors,
+                      .has_tensor_cores = device->has_tensor_cores};
 }
 
 void device_run(gpu_device *device, const gpu_step *step) {

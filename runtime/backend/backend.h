@@ -18,7 +18,8 @@ typedef struct {
     char name[128];
     uint64_t memory;
     uint32_t capability; /* 86 for sm_86 */
-    char problem[160];   /* why it cannot be used, or empty */
+    bool has_tensor_cores;
+    char problem[160]; /* why it cannot be used, or empty */
 } gpu_facts;
 
 /* Each runs its work in order, and beside the other's. */

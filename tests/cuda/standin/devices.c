@@ -120,7 +120,9 @@ cu_result cuDeviceGet(int *handle, int index) {
 
 cu_result cuDeviceGetName(char *name, int capacity, int handle) {
     LOCKED;
-    snprintf(name, capacity, "Stand-in %d", device_of(handle)->index);
+    const char *model = getenv("STANDIN_MODEL");
+    snprintf(name, capacity, "Stand-in %d%s%s", device_of(handle)->index, model ? " as " : "",
+             model ? model : "");
     return obstacle(NULL);
 }
 

@@ -12,6 +12,7 @@
  *
  * STANDIN_DEVICES   The memory of each device and, if not 90, its capability: "1G" (the default),
  *                   "64M,8G:61", or "none".
+ * STANDIN_MODEL     Ends each device's name. "GTX 1660", with capability 75, has no tensor cores.
  * STANDIN_MULTIPROCESSORS
  *                   Of each device; 4 unless set, which keeps the grids small.
  * STANDIN_VERSION   The CUDA that the driver runs; 13000 unless set.
