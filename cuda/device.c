@@ -1,11 +1,10 @@
 /* Finding, opening and closing GPUs. */
 #include "cuda/device.h"
 
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/checked.h"
-#include "base/os.h"
 #include "cuda/image.h"
 #include "cuda/launch.h"
 
@@ -19,15 +18,6 @@ bool device_count(uint32_t *count, sluice_error *error) {
         return false;
     *count = driver.devices;
     return true;
-}
-
-/* With blocking launches, a kernel that waits for the host would deadlock with the thread that launched
- * it. */
-static bool launches_block(void) {
-    char *setting = os_environment("CUDA_LAUNCH_BLOCKING");
-    bool blocks = setting && strcmp(setting, "1") == 0;
-    free(setting);
-    return blocks;
 }
 
 static void find_problem(const cuda_driver *driver, const properties *found, gpu_facts *facts) {
@@ -51,9 +41,6 @@ static void find_problem(const cuda_driver *driver, const properties *found, gpu
         snprintf(text, room, "computing on it is prohibited; allow it with nvidia-smi -c DEFAULT");
     else if (!found->unified || !found->maps_host)
         snprintf(text, room, "it cannot share addresses with the host; use --gpu off");
-    else if (launches_block())
-        snprintf(text, room,
-                 "CUDA_LAUNCH_BLOCKING=1 keeps the GPU and the CPU from working together; unset it");
 }
 
 /* The Turing chips TU116 and TU117 have none. No attribute tells them from the rest of sm_75, so their names
@@ -122,8 +109,8 @@ static cu_result reserve_stack(const cuda_driver *driver, size_t bytes) {
                                                      : result;
 }
 
-/* By default the driver loads a kernel and enlarges the stacks at its first launch. That takes memory outside
- * the budget, and it synchronizes the device, which deadlocks if a running kernel waits for this thread. */
+/* By default the driver loads a kernel and enlarges the stacks at its first launch. That would take memory
+ * that the experts have been promised. */
 static cu_result load_kernels(gpu_device *device) {
     const cuda_driver *driver = &device->driver;
     uint32_t count = 0;

@@ -1,5 +1,5 @@
-/* The two CUDA streams, each with a ring of events for its marks. A kernel may be waiting for the host, so
- * waiting for any work beyond the requested mark could deadlock. */
+/* The two CUDA streams, each with a ring of events for its marks. Waiting for a mark never waits for
+ * later work, which is meant to run beside the host's. */
 #include <stdlib.h>
 
 #include "cuda/device.h"

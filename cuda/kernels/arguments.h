@@ -32,7 +32,7 @@
     X(delta_finish, delta_net, HEAD_THREADS, 1)                                                              \
     X(probe, probing, WARP, 1)
 
-enum { WARP = 32, MAX_BLOCK_THREADS = 1024 };
+enum { WARP = 32, MAX_BLOCK_THREADS = 1024, ARRIVAL_COUNTERS = 16384 };
 
 /* Kernels that give a warp or a block to each head. */
 enum { HEAD_WARPS = 4, HEAD_THREADS = HEAD_WARPS * WARP };

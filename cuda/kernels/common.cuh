@@ -53,6 +53,21 @@ DEVICE float block_max(float value, reduction_space &space) {
     return lanes_max(from_each_warp(lanes_max(value), -INFINITY, space));
 }
 
+/* True in the last of `blocks` blocks to come here, which then sees all that they wrote, though not through
+ * load_constant. No block waits for another. `answer` is in shared memory, and serves once. */
+DEVICE bool last_to_arrive(uint32_t counter, uint32_t blocks, uint32_t &answer) {
+    __syncthreads();
+    if (blocks == 1)
+        return true;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        answer = atomicInc(&arrival_counters[counter], blocks - 1) == blocks - 1; /* which wraps to 0 */
+        __threadfence();
+    }
+    __syncthreads();
+    return answer;
+}
+
 /* One thread's share of a sum of squares. */
 DEVICE float some_squares(const float *values, uint32_t count, uint32_t first, uint32_t step) {
     float sum = 0;

@@ -5,7 +5,7 @@
 #ifndef CUDA_KERNELS_HARDWARE_CUH
 #define CUDA_KERNELS_HARDWARE_CUH
 
-#include <stdint.h>
+#include "cuda/kernels/arguments.h"
 
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
@@ -123,22 +123,7 @@ template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&words)[4], const
                      : "memory");
 }
 
-DEVICE uint64_t nanoseconds() {
-    uint64_t time;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-    return time;
-}
-
-/* A word that the host may write at any time. What it wrote earlier is visible afterwards. */
-DEVICE uint32_t poll_host(const uint32_t *word) {
-    uint32_t value;
-    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-    return value;
-}
-
-/* A word that the host is waiting for. */
-DEVICE void tell_host(uint32_t *word, uint32_t value) {
-    *(volatile uint32_t *)word = value;
-}
+/* Zeros, between kernels. A device runs one kernel at a time, so all can use the same. */
+static __device__ uint32_t arrival_counters[ARRIVAL_COUNTERS];
 
 #endif

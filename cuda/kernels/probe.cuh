@@ -85,25 +85,15 @@ DEVICE bool halves_agree() {
            half_to_float((uint16_t)(0x8000 + lane)) == (float)lane * -0x1p-24f;
 }
 
-DEVICE bool host_words_agree(uint32_t *word) {
-    uint64_t start = nanoseconds();
-    tell_host(word, 1);
-    bool agree = poll_host(word) == 1;
-    for (uint32_t tries = 0; tries < 1u << 26; tries++)
-        if (nanoseconds() != start)
-            return agree;
-    return false;
-}
-
 DEVICE void run_probe(const probing &p) {
     probe_space &space = shared_memory<probe_space>();
     bool agree = products_agree();
     agree &= matrix_loads_agree(space);
     agree &= copies_agree(space);
-    agree &= halves_agree() && (lane_index() || host_words_agree(p.verdict));
+    agree &= halves_agree();
     uint32_t votes = __ballot_sync(ALL_LANES, agree);
     if (lane_index() == 0)
-        tell_host(p.verdict, votes == ALL_LANES ? p.passed : 0);
+        *p.verdict = votes == ALL_LANES ? p.passed : 0;
 }
 
 #endif

@@ -52,8 +52,8 @@ DEVICE void rule_out_weak_groups(const route_step &s, uint32_t *keys) {
     __syncthreads();
 }
 
-/* The host may act as soon as it sees the choices, so the inputs must be there first. It computes a missed
- * expert for the whole pass, and one token cannot tell whether another has a miss. */
+/* The host computes a missed expert for the whole pass, and one token cannot tell whether another has a miss.
+ */
 DEVICE void send_miss_inputs(const route_step &s, const route_space &space) {
     bool wanted = gridDim.x > 1;
     for (uint32_t k = 0; k < s.router.top_k; k++)
@@ -64,12 +64,10 @@ DEVICE void send_miss_inputs(const route_step &s, const route_space &space) {
     UNROLLED_BY(8)
     for (uint32_t i = threadIdx.x; i < s.hidden; i += blockDim.x)
         s.miss_inputs[row + i] = load_constant<float>(s.inputs + row + i);
-    __threadfence_system();
-    __syncthreads();
 }
 
 DEVICE const uint8_t *slab_of(const route_step &s, uint32_t expert) {
-    return s.slabs && expert < s.experts ? ((const uint8_t *const volatile *)s.slabs)[expert] : nullptr;
+    return s.slabs && expert < s.experts ? s.slabs[expert] : nullptr;
 }
 
 /* A block for each token. */
@@ -98,7 +96,7 @@ DEVICE void run_route_tokens(const route_step &s) {
         }
     }
     __syncthreads();
-    if (s.slabs)
+    if (s.miss_inputs)
         send_miss_inputs(s, space);
 
     uint32_t k = threadIdx.x, slot = blockIdx.x * top_k + k;
@@ -110,32 +108,11 @@ DEVICE void run_route_tokens(const route_step &s) {
     s.weights[slot] = (s.router.renormalize ? score / sum : score) * s.router.scale;
     if (s.groups)
         s.groups[slot] = {space.slabs[k], slot, 1};
-    tell_host(&s.choices[slot], space.choices[k]);
-}
-
-/* A bit for each choice that the host computes. Returns once it has. */
-DEVICE uint64_t await_misses(const combine_step &s) {
-    uint64_t missing = 0;
-    for (uint32_t first = 0; s.groups && first < s.top_k; first += WARP) {
-        uint32_t k = first + lane_index();
-        missing |= (uint64_t)__ballot_sync(ALL_LANES, k < s.top_k && !s.groups[blockIdx.x * s.top_k + k].slab)
-                   << first;
-    }
-    if (!missing)
-        return 0;
-    if (threadIdx.x == 0) {
-        uint64_t start = nanoseconds();
-        while (poll_host(s.served) < s.ticket)
-            if ((int64_t)(nanoseconds() - start) > MAX_HOST_WAIT_SECONDS * 1000000000ll)
-                __trap();
-    }
-    __syncthreads();
-    return missing;
+    s.choices[slot] = space.choices[k];
 }
 
 /* The grid is tokens by pieces of a row. */
 DEVICE void run_combine_experts(const combine_step &s) {
-    uint64_t missing = await_misses(s);
     size_t token = blockIdx.x, column = blockIdx.y * COMBINE_THREADS + threadIdx.x;
     if (column >= s.hidden)
         return;
@@ -145,9 +122,8 @@ DEVICE void run_combine_experts(const combine_step &s) {
         sum = gated(sum, s.branch_gates[token]);
     UNROLLED_BY(8)
     for (uint32_t k = 0; k < s.top_k; k++) {
-        const float *rows = missing >> k & 1 ? s.miss_outputs : s.outputs;
-        sum += s.weights[token * s.top_k + k] *
-               *(const volatile float *)&rows[(token * s.top_k + k) * s.hidden + column];
+        const float *rows = s.groups && !s.groups[token * s.top_k + k].slab ? s.miss_outputs : s.outputs;
+        sum += s.weights[token * s.top_k + k] * rows[(token * s.top_k + k) * s.hidden + column];
     }
     s.residual[token * s.hidden + column] = before + s.scale * sum;
 }

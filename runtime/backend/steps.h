@@ -86,12 +86,8 @@ typedef struct {
 
 /* ---- Routing ----
  *
- * While decoding, the GPU finds its experts by itself and the host follows along in shared memory, where it
- * has filled `choices` with NO_CHOICE. A chosen expert that has no slab is a miss. The host computes those,
- * and combining waits for it. So routing first copies the experts' inputs to the host, and fences; only a
- * lone token with no miss skips that. */
-
-#define NO_CHOICE UINT32_MAX
+ * While decoding, the GPU finds its experts by itself. A chosen expert that has no slab is a miss, which the
+ * host computes between routing and combining. */
 
 typedef struct {
     const float *logits;         /* [tokens, experts] */
@@ -102,15 +98,12 @@ typedef struct {
     float *weights;    /* [tokens, top_k] */
 
     /* While decoding; otherwise NULL. */
-    const uint8_t *const *slabs; /* shared: [experts] */
+    const uint8_t *const *slabs; /* [experts] */
     expert_group *groups;        /* [tokens * top_k]; receives {the slab of choice i, i, 1} */
     const float *inputs;         /* [tokens, hidden] */
-    float *miss_inputs;          /* shared: a copy of them */
+    float *miss_inputs;          /* NULL, or receives a copy of them, unless a lone token has no miss */
     uint32_t hidden;
 } route_step;
-
-/* Far longer than any drive takes. The device is then lost, which is better than hung. */
-enum { MAX_HOST_WAIT_SECONDS = 60 };
 
 /* residual += scale * (branch * sigmoid(branch_gate) + sum over k, in order, of weights[k] * outputs[k]) */
 typedef struct {
@@ -122,12 +115,9 @@ typedef struct {
     const float *weights;      /* [tokens, top_k]; top_k may be 0 */
     const float *outputs;      /* [tokens, top_k, hidden] */
 
-    /* While decoding; otherwise NULL. A group with no slab takes its row from `miss_outputs`, once *served is
-     * at least `ticket`. */
+    /* While decoding; otherwise NULL. A group with no slab takes its row from `miss_outputs`. */
     const expert_group *groups;
-    const float *miss_outputs; /* shared: like `outputs` */
-    const uint32_t *served;    /* shared */
-    uint32_t ticket;
+    const float *miss_outputs; /* like `outputs` */
 } combine_step;
 
 /* ---- Mixers ---- */

@@ -1,14 +1,10 @@
-/* A decode pass is one recorded graph, which routes by itself and runs the experts that the first card has.
- * The host reads each layer's choices as they appear. Only if an expert is elsewhere does the graph wait, at
- * the end of that layer, while the CPU and the other cards compute it. */
-#include <stdatomic.h>
+/* A decode pass is a recorded graph, which routes by itself. If an expert may be missing from the first card,
+ * the graph is cut after each routing. The host reads the choices there, has the CPU and the other cards
+ * compute the misses while the first card computes the rest, and then starts the next piece. No kernel ever
+ * waits. */
 #include <string.h>
 
 #include "runtime/gpu/pass.h"
-
-/* Asking the driver whether the graph still runs takes as long as many looks at the choices. */
-enum { LOOKS_PER_QUERY = 4096 };
-#define ALL_SERVED UINT32_MAX
 
 /* A graph cannot stop in the middle of a sequence's rows to give the host a checkpoint. */
 bool decode_suits(const batch *tokens) {
@@ -79,31 +75,10 @@ static bool serve_misses(routed_layer *r, size_t expected, sluice_error *error) 
     bool ok = compute_on_host(r, expected, error);
     for (uint32_t i = 1; ok && i < gpu->card_count; i++)
         ok = gpu->api->wait(gpu->cards[i].device, remote_ends[i], error);
-    return ok && vram_settle(gpu, false, error);
+    return ok;
 }
 
 /* ---- Following the graph ---- */
-
-static void post_served(const gpu_tier *gpu, uint32_t ticket) {
-    atomic_store((_Atomic uint32_t *)gpu->shared.served, ticket);
-}
-
-static bool await_choices(routed_layer *r, gpu_mark graph_end, sluice_error *error) {
-    const gpu_tier *gpu = r->gpu;
-    _Atomic uint32_t *posted = (_Atomic uint32_t *)posted_choices(gpu, r->host.layer);
-    bool over = false;
-    for (uint32_t slot = 0, looks = 1; slot < r->chosen.rows * r->chosen.top_k; looks++) {
-        r->chosen.choices[slot] = posted[slot];
-        if (r->chosen.choices[slot] != NO_CHOICE || over) {
-            slot++;
-        } else if (looks % LOOKS_PER_QUERY == 0) {
-            over = gpu->api->reached(first_device(gpu), graph_end);
-            os_yield();
-        }
-    }
-    return (!over || gpu->api->wait(first_device(gpu), graph_end, error)) &&
-           check_choices(gpu, &r->chosen, error);
-}
 
 static bool has_misses(const routed_layer *r) {
     for (size_t i = 0; i < r->chosen.demand_count; i++)
@@ -112,49 +87,48 @@ static bool has_misses(const routed_layer *r) {
     return false;
 }
 
-static bool follow_layer(gpu_tier *gpu, uint32_t layer, uint32_t rows, scratch space, gpu_mark graph_end,
-                         sluice_error *error) {
+/* Once the card has routed the layer. */
+static bool follow_layer(gpu_tier *gpu, uint32_t layer, uint32_t rows, scratch space, sluice_error *error) {
     const operation *op = routed_operation(gpu, layer);
     if (!op)
         return true;
     routed_layer r = lay_out(gpu, rows, op->experts.router.top_k, space);
     r.op = &op->experts;
     r.host.layer = layer;
-    if (!await_choices(&r, graph_end, error))
+    memcpy(r.chosen.choices, posted_choices(gpu, layer), (size_t)rows * r.chosen.top_k * sizeof(uint32_t));
+    if (!check_choices(gpu, &r.chosen, error))
         return false;
     group_by_expert(&r.chosen);
     size_t expected = store_request(gpu->host->experts, layer, r.chosen.demands, r.chosen.demand_count,
                                     (pass_shape){PHASE_DECODE, rows});
-    if (!has_misses(&r))
-        return true;
-    if (!serve_misses(&r, expected, error))
-        return false;
-    post_served(gpu, layer + 1);
-    return true;
+    return !has_misses(&r) || serve_misses(&r, expected, error);
 }
 
-static bool follow_graph(gpu_tier *gpu, const batch *tokens, scratch space, sluice_error *error) {
-    gpu_mark end = gpu->api->mark(first_device(gpu), QUEUE_COMPUTE);
-    for (uint32_t layer = 0; layer < gpu->share.layers; layer++) {
-        if (!follow_layer(gpu, layer, tokens->rows, space, end, error) ||
-            (tokens->layer_done && !tokens->layer_done(tokens->context, layer + 1, error))) {
-            post_served(gpu, ALL_SERVED); /* lets the graph finish; its results are dropped */
-            return false;
+static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, scratch space,
+                      sluice_error *error) {
+    gpu_device *device = first_device(gpu);
+    uint32_t layer = 0;
+    for (const graph_piece *next = whole->pieces; next < whole->pieces + whole->piece_count; next++) {
+        bool is_last = next == whole->pieces + whole->piece_count - 1;
+        gpu->api->replay(device, next->recording);
+        gpu_mark routed = gpu->api->mark(device, QUEUE_COMPUTE);
+        if (!is_last) {
+            gpu->api->run(device, &next->experts);
+            gpu->api->mark(device, QUEUE_COMPUTE); /* which sends it on its way */
         }
+        if (!gpu->api->wait(device, routed, error))
+            return false;
+        for (; layer < (is_last ? gpu->share.layers : next->layer + 1); layer++)
+            if (!follow_layer(gpu, layer, tokens->rows, space, error) ||
+                (tokens->layer_done && !tokens->layer_done(tokens->context, layer + 1, error)))
+                return false;
+        if (!vram_settle(gpu, false, error))
+            return false;
     }
     return true;
 }
 
 /* ---- The pass ---- */
-
-static void set_inputs(gpu_tier *gpu, const batch *tokens, const float *residual) {
-    memcpy(gpu->shared.residual, residual,
-           (size_t)tokens->rows * gpu->program->residual_width * sizeof(float));
-    for (uint32_t layer = 0; layer < gpu->share.layers; layer++)
-        for (uint32_t slot = 0; slot < tokens->rows * gpu->program->max_top_k; slot++)
-            posted_choices(gpu, layer)[slot] = NO_CHOICE;
-    post_served(gpu, 0);
-}
 
 static void queue_checkpoints(const gpu_tier *gpu, const batch *tokens) {
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
@@ -176,12 +150,12 @@ static void deliver_logits(const gpu_tier *gpu, const batch *tokens) {
 }
 
 bool decode_run(gpu_tier *gpu, const batch *tokens, const handover *carried, sluice_error *error) {
-    gpu_recording *recording = graph_for(gpu, tokens, error);
-    if (!recording)
+    const graph *recorded = graph_for(gpu, tokens, error);
+    if (!recorded)
         return false;
-    set_inputs(gpu, tokens, carried->residual);
-    gpu->api->replay(first_device(gpu), recording);
-    if (!follow_graph(gpu, tokens, carried->space, error))
+    memcpy(gpu->shared.residual, carried->residual,
+           (size_t)tokens->rows * gpu->program->residual_width * sizeof(float));
+    if (!run_graph(gpu, recorded, tokens, carried->space, error))
         return false;
 
     gpu_pass as_recorded = pass_begin(gpu, tokens, gpu->graph_scratch, NULL);

@@ -9,7 +9,6 @@ static shared_buffers carve_shared(const gpu_tier *gpu, scratch *space) {
     uint32_t layers = gpu->program->layer_count, slots = MAX_GRAPH_ROWS * gpu->program->max_top_k;
     shared_buffers shared;
     shared.tables = CARVE(space, uint8_t, MAX_SEQUENCES, sequence_table_bytes(gpu));
-    shared.served = CARVE(space, uint32_t, 1, 1);
     shared.choices = CARVE(space, uint32_t, layers, slots);
     shared.slabs = CARVE(space, const uint8_t *, layers, desc->experts.count);
     shared.residual = CARVE(space, float, MAX_GRAPH_ROWS, gpu->program->residual_width);
@@ -82,6 +81,7 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
     gpu->program = host->program;
     gpu->host = host;
     gpu->options = *options;
+    gpu->slabs_changed = true;
     gpu->slab_bytes = container_totals_of(file).slab;
     if (!open_cards(gpu, error) || !bind_weights(gpu, error) || !share_buffers(gpu, error) ||
         !arena_divide(gpu, error)) {
@@ -98,13 +98,14 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
 
 bool gpu_start(gpu_tier *gpu, kv_cache *cache, sluice_error *error) {
     cache->device = copies_device(gpu);
-    bool ok = weights_upload(gpu, error) && graph_record_first(gpu, error) && vram_fill(gpu, error);
+    bool ok = weights_upload(gpu, error) && vram_fill(gpu, error) && graph_record_first(gpu, error);
     return finish_all_work(gpu, ok, error);
 }
 
 void gpu_close(gpu_tier *gpu) {
     if (!gpu)
         return;
+    graphs_keep(gpu, 0);
     cards_keep(gpu, 0);
     backend_unload(&gpu->backend);
     free(gpu->copies.blocks);

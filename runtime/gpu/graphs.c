@@ -1,37 +1,84 @@
 /* Decode passes as recorded graphs. Positions and pages reach a graph through the sequences' tables, so one
- * recording serves every pass of its shape. */
+ * recording serves every pass of its shape. While the card has every expert, the graph is in one piece. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/gpu/pass.h"
 
+/* ---- Where the experts are ---- */
+
+static uint64_t slab_table_bytes(const gpu_tier *gpu) {
+    return key_of(gpu, gpu->share.layers, 0) * sizeof *gpu->shared.slabs;
+}
+
+/* A whole graph routes by this copy of the host's table, which spares each layer a trip over the bus. */
+static const uint8_t **slabs_on_card(const gpu_tier *gpu) {
+    return (const uint8_t **)(gpu->graph_scratch + gpu->graph_bytes - slab_table_bytes(gpu));
+}
+
+static bool has_every_expert(const gpu_tier *gpu) {
+    for (uint32_t layer = 0; layer < gpu->share.layers; layer++) {
+        uint32_t experts = routed_operation(gpu, layer) ? gpu->desc->experts.count : 0;
+        for (uint32_t expert = 0; expert < experts; expert++)
+            if (!gpu->shared.slabs[key_of(gpu, layer, expert)])
+                return false;
+    }
+    return true;
+}
+
+static void review_slabs(gpu_tier *gpu) {
+    if (!gpu->slabs_changed)
+        return;
+    gpu->slabs_changed = false;
+    gpu->is_resident = has_every_expert(gpu);
+    if (gpu->is_resident)
+        queue_copy(gpu, slabs_on_card(gpu), gpu->shared.slabs, slab_table_bytes(gpu));
+}
+
+/* ---- Recording ---- */
+
+static bool end_piece(const gpu_pass *p, graph_piece ended, sluice_error *error) {
+    ended.recording = p->gpu->api->end_recording(first_device(p->gpu), error);
+    if (ended.recording)
+        p->recorded->pieces[p->recorded->piece_count++] = ended;
+    return ended.recording != NULL;
+}
+
 static bool record_experts(gpu_pass *p, routed_steps *steps, sluice_error *error) {
-    (void)error;
     const shared_buffers *shared = &p->gpu->shared;
+    bool is_cut = p->recorded && p->recorded->shape.is_cut;
     uint32_t slots = p->rows * steps->route.router.top_k;
     steps->route.choices = posted_choices(p->gpu, p->layer);
-    steps->route.slabs = shared->slabs + key_of(p->gpu, p->layer, 0);
+    steps->route.slabs =
+        (is_cut || p->peak ? shared->slabs : slabs_on_card(p->gpu)) + key_of(p->gpu, p->layer, 0);
     steps->route.inputs = steps->experts.input.values;
-    steps->route.miss_inputs = shared->miss_inputs;
+    steps->route.miss_inputs = is_cut ? shared->miss_inputs : NULL;
     steps->experts.groups = steps->combine.groups = steps->route.groups =
         CARVE(&p->space, expert_group, slots, 1);
     steps->experts.group_count = slots;
     steps->combine.miss_outputs = shared->miss_outputs;
-    steps->combine.served = shared->served;
-    steps->combine.ticket = p->layer + 1;
 
-    queue_step(p, p->rows, (gpu_step){STEP_ROUTE, .route = steps->route});
-    queue_step(p, p->rows, (gpu_step){STEP_FFN, .ffn = steps->experts});
     queue_shared_expert(p, steps);
+    queue_step(p, p->rows, (gpu_step){STEP_ROUTE, .route = steps->route});
+    gpu_step experts = {STEP_FFN, .ffn = steps->experts};
+    if (!is_cut) {
+        queue_step(p, p->rows, experts);
+        return true;
+    }
+    if (!end_piece(p, (graph_piece){.layer = p->layer, .experts = placed_step(p, p->rows, experts)}, error))
+        return false;
+    p->gpu->api->start_recording(first_device(p->gpu));
     return true;
 }
 
 uint64_t graph_scratch_bytes(gpu_tier *gpu) {
-    return measure_stage(gpu, (batch_size){MAX_GRAPH_ROWS, gpu->options.context}, record_experts);
+    return measure_stage(gpu, (batch_size){MAX_GRAPH_ROWS, gpu->options.context}, record_experts) +
+           round_up(slab_table_bytes(gpu), DEVICE_ALIGNMENT);
 }
 
 /* A graph touches only the card's memory and the shared buffers. So it takes no checkpoint, exports no
  * residual, and leaves the logits of every row in those buffers. */
-static gpu_recording *record(gpu_tier *gpu, const batch *tokens, sluice_error *error) {
+static bool record_pieces(gpu_tier *gpu, const batch *tokens, graph *made, sluice_error *error) {
     batch recorded = *tokens;
     recorded.layer_done = NULL;
     for (batch_sequence *s = recorded.sequences; s < recorded.sequences + recorded.count; s++) {
@@ -42,13 +89,31 @@ static gpu_recording *record(gpu_tier *gpu, const batch *tokens, sluice_error *e
     }
     gpu_pass p = pass_begin(gpu, &recorded, gpu->graph_scratch, record_experts);
     p.limit = gpu->options.context;
+    p.recorded = made;
     gpu->api->start_recording(first_device(gpu));
-    queue_stage(&p, gpu->shared.residual, NULL);
-    return gpu->api->end_recording(first_device(gpu), error);
+    return queue_stage(&p, gpu->shared.residual, error) && end_piece(&p, (graph_piece){0}, error);
 }
 
+static void forget(gpu_tier *gpu, graph *old) {
+    while (old->piece_count)
+        gpu->api->forget_recording(first_device(gpu), old->pieces[--old->piece_count].recording);
+    free(old->pieces);
+}
+
+static bool record(gpu_tier *gpu, const batch *tokens, graph *made, sluice_error *error) {
+    made->pieces = calloc(made->shape.is_cut ? gpu->share.layers + 1 : 1, sizeof *made->pieces);
+    if (!made->pieces)
+        return fail_memory(error);
+    if (record_pieces(gpu, tokens, made, error))
+        return true;
+    forget(gpu, made);
+    return false;
+}
+
+/* ---- The graphs that are kept ---- */
+
 static graph_shape shape_of(const gpu_tier *gpu, const batch *tokens) {
-    graph_shape shape = {0};
+    graph_shape shape = {.is_cut = !gpu->is_resident};
     for (uint32_t i = 0; i < tokens->count; i++) {
         const batch_sequence *s = &tokens->sequences[i];
         shape.sequences[i].rows = s->rows;
@@ -63,26 +128,27 @@ static graph_shape shape_of(const gpu_tier *gpu, const batch *tokens) {
     return shape;
 }
 
-/* Frees all but the `count` most recently used. */
-static void keep_graphs(gpu_tier *gpu, uint32_t count) {
+void graphs_keep(gpu_tier *gpu, uint32_t count) {
     while (gpu->graph_count > count)
-        gpu->api->forget_recording(first_device(gpu), gpu->graphs[--gpu->graph_count].recording);
+        forget(gpu, &gpu->graphs[--gpu->graph_count]);
 }
 
 /* Graphs take the driver's memory, outside the arena, so after a refusal the old ones make way. */
 static bool add_graph(gpu_tier *gpu, const batch *tokens, sluice_error *error) {
-    keep_graphs(gpu, MAX_GRAPHS - 1);
-    gpu_recording *recording = record(gpu, tokens, gpu->graph_count ? NULL : error);
-    if (!recording && gpu->graph_count) {
-        keep_graphs(gpu, 0);
-        recording = record(gpu, tokens, error);
+    graphs_keep(gpu, MAX_GRAPHS - 1);
+    graph made = {.shape = shape_of(gpu, tokens)};
+    bool ok = record(gpu, tokens, &made, gpu->graph_count ? NULL : error);
+    if (!ok && gpu->graph_count) {
+        graphs_keep(gpu, 0);
+        ok = record(gpu, tokens, &made, error);
     }
-    if (recording)
-        gpu->graphs[gpu->graph_count++] = (graph){shape_of(gpu, tokens), recording};
-    return recording != NULL;
+    if (ok)
+        gpu->graphs[gpu->graph_count++] = made;
+    return ok;
 }
 
-gpu_recording *graph_for(gpu_tier *gpu, const batch *tokens, sluice_error *error) {
+const graph *graph_for(gpu_tier *gpu, const batch *tokens, sluice_error *error) {
+    review_slabs(gpu);
     graph_shape shape = shape_of(gpu, tokens);
     uint32_t index = 0;
     while (index < gpu->graph_count && memcmp(&gpu->graphs[index].shape, &shape, sizeof shape) != 0)
@@ -95,7 +161,7 @@ gpu_recording *graph_for(gpu_tier *gpu, const batch *tokens, sluice_error *error
     graph found = gpu->graphs[index];
     memmove(gpu->graphs + 1, gpu->graphs, index * sizeof found);
     gpu->graphs[0] = found;
-    return found.recording;
+    return gpu->graphs;
 }
 
 bool graph_record_first(gpu_tier *gpu, sluice_error *error) {

@@ -10,13 +10,18 @@ gpu_pass pass_begin(gpu_tier *gpu, const batch *tokens, uint8_t *memory, expert_
     return p;
 }
 
-void queue_step(const gpu_pass *p, uint32_t rows, gpu_step step) {
+gpu_step placed_step(const gpu_pass *p, uint32_t rows, gpu_step step) {
     uint64_t start = round_up(p->space.used, DEVICE_ALIGNMENT);
     step.tokens = rows;
     step.workspace = p->space.memory + start;
     if (p->peak)
         *p->peak = max_u64(*p->peak, start + p->gpu->api->workspace_bytes(&step));
-    else
+    return step;
+}
+
+void queue_step(const gpu_pass *p, uint32_t rows, gpu_step step) {
+    step = placed_step(p, rows, step);
+    if (!p->peak)
         p->gpu->api->run(first_device(p->gpu), &step);
 }
 

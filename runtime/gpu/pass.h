@@ -20,6 +20,7 @@ struct gpu_pass {
     gpu_tier *gpu;
     const batch *tokens;
     expert_scheduler *run_experts;
+    graph *recorded;    /* the graph that is being made, if any */
     uint32_t limit;     /* above every position; 0 to go by each sequence's end, which a graph cannot */
     uint64_t *peak;     /* not NULL: nothing is queued, and this receives the most scratch used */
     scratch space;      /* on the card: what is still free */
@@ -59,6 +60,8 @@ void sample_batch_init(sample_batch *sample, batch_size size, uint8_t *state);
 /* The scratch of a pass of this size, however its rows are divided among sequences. */
 uint64_t measure_stage(gpu_tier *gpu, batch_size size, expert_scheduler *run_experts);
 
+/* With its rows, and a workspace in the scratch that is free now. */
+gpu_step placed_step(const gpu_pass *p, uint32_t rows, gpu_step step);
 void queue_step(const gpu_pass *p, uint32_t rows, gpu_step step);
 
 static inline void pass_copy(const gpu_pass *p, void *to, const void *from, uint64_t bytes) {

@@ -15,7 +15,7 @@
  *   kv_copies.c  uploading the KV cache, and writing it back
  *   executor.c   what the runtime calls
  *   pass.c       a stage as steps of the back end; lower.c and lower_mixers.c do each operation
- *   decode.c     a few rows: a graph from graphs.c, which the host and remote.c help with the misses
+ *   decode.c     a few rows: a graph from graphs.c; the host and remote.c compute what it misses
  *   prefill.c    many rows: experts streamed through the first card */
 #ifndef RUNTIME_GPU_STATE_H
 #define RUNTIME_GPU_STATE_H
@@ -26,7 +26,7 @@
 #include "runtime/store/vram_tier.h"
 
 enum { MAX_CARDS = MAX_DEVICES, MAX_UPLOADS = MAX_ARRIVALS, DEVICE_ALIGNMENT = 256 };
-enum { MAX_GRAPH_ROWS = 16, MAX_GRAPHS = 8, MAX_PREFILL_ROWS = 8192 };
+enum { MAX_GRAPH_ROWS = 16, MAX_GRAPHS = MAX_GRAPH_ROWS, MAX_PREFILL_ROWS = 8192 };
 
 _Static_assert((int)MAX_ROLLBACK <= MAX_GRAPH_ROWS, "a rollback runs in the scratch of a graph");
 
@@ -58,7 +58,6 @@ typedef struct {
 /* Host memory that the devices reach. A slot is one row's k-th choice, in a graph. */
 typedef struct {
     uint8_t *tables;             /* [MAX_SEQUENCES] */
-    uint32_t *served;            /* the layers up to which the host has computed a graph's misses */
     uint32_t *choices;           /* [layers, slots] */
     const uint8_t **slabs;       /* by key: where the first card has it, or NULL */
     float *residual;             /* [rows, residual_width]: a graph's input */
@@ -87,11 +86,20 @@ typedef struct {
         uint32_t rows, logged;
         const uint8_t *state, *rollback;
     } sequences[MAX_GRAPH_ROWS];
+    uint64_t is_cut; /* after each routing, since an expert may miss */
 } graph_shape;
+
+/* All but a graph's last end with a layer's routing. */
+typedef struct {
+    gpu_recording *recording;
+    uint32_t layer;
+    gpu_step experts; /* those that the card has, which it computes while the host looks at the choices */
+} graph_piece;
 
 typedef struct {
     graph_shape shape;
-    gpu_recording *recording;
+    graph_piece *pieces;
+    uint32_t piece_count;
 } graph;
 
 struct gpu_tier {
@@ -115,6 +123,8 @@ struct gpu_tier {
     uint64_t graph_bytes;
     graph graphs[MAX_GRAPHS]; /* the one used last comes first */
     uint32_t graph_count;
+    bool slabs_changed; /* since shared.slabs was last copied to the card */
+    bool is_resident;   /* whether it had every expert then */
     kv_copies copies;
     shared_buffers shared;
 
@@ -215,7 +225,7 @@ uint8_t *vram_address(const gpu_tier *gpu, vram_place place);
 /* Starts uploading an arrival if it deserves a slot, and returns that; otherwise NO_SLOT. It may evict any
  * expert that the current request does not name. */
 vram_place vram_offer(gpu_tier *gpu, const expert_arrival *arrival);
-/* The same while a graph may be waiting for the host, which therefore must not wait for any copy. */
+/* The same while decoding, when the host has better things to do than wait for a copy. */
 void vram_offer_behind(gpu_tier *gpu, const expert_arrival *arrival);
 /* Puts finished uploads to use, or waits for all. The first card must not be about to route. */
 bool vram_settle(gpu_tier *gpu, bool wait, sluice_error *error);
@@ -236,9 +246,11 @@ bool copies_prepare(gpu_tier *gpu, const batch *tokens, uint64_t scratch_bytes, 
 
 uint64_t graph_scratch_bytes(gpu_tier *gpu);
 /* Records one if need be. The batch's blocks have their copies. */
-gpu_recording *graph_for(gpu_tier *gpu, const batch *tokens, sluice_error *error);
+const graph *graph_for(gpu_tier *gpu, const batch *tokens, sluice_error *error);
 /* Records the graph of one token, so that a card that cannot make graphs fails at the start. */
 bool graph_record_first(gpu_tier *gpu, sluice_error *error);
+/* Frees all but the `count` most recently used. */
+void graphs_keep(gpu_tier *gpu, uint32_t count);
 
 /* remote.c */
 

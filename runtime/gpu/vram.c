@@ -1,7 +1,7 @@
 /* Moves experts' bytes into and within VRAM. The store decides which expert has which slot.
  *
- * The first card reads `shared.slabs` whenever it routes. So the host changes that table only while the card
- * is idle or waiting for it, and the two always agree on what is where. */
+ * The first card reads `shared.slabs` whenever it routes. So the host changes that table only while no
+ * routing is queued, and the two always agree on what is where. */
 #include "runtime/gpu/state.h"
 
 uint8_t *vram_address(const gpu_tier *gpu, vram_place place) {
@@ -15,6 +15,7 @@ static void publish(gpu_tier *gpu, uint32_t key) {
         return;
     vram_place place = store_vram_find(gpu->host->experts, key);
     gpu->shared.slabs[key] = place.device == 0 ? vram_address(gpu, place) : NULL;
+    gpu->slabs_changed = true;
 }
 
 static uint32_t slots_in(const gpu_tier *gpu, uint64_t bytes) {
@@ -125,8 +126,8 @@ vram_place vram_offer(gpu_tier *gpu, const expert_arrival *arrival) {
     return one->place;
 }
 
-/* A copy from pageable memory blocks the host, and nothing promises that it overtakes the graph. So it is
- * left for the end of the pass. */
+/* A copy from pageable memory would block the host while the card has nothing to do, so it is left for the
+ * end of the pass. */
 void vram_offer_behind(gpu_tier *gpu, const expert_arrival *arrival) {
     uint32_t key = arrival->key;
     loan terms = deserves_upload(gpu, key) ? store_borrow(gpu->host->experts, key) : LOAN_REFUSED;

@@ -60,38 +60,19 @@ static void assert_holds_pattern(gpu_device *which, const void *memory) {
     free(found);
 }
 
-/* A step that adds 2 * miss_outputs to the residual, once the host has served them. */
+/* A step that adds 2 to the residual. */
 typedef struct {
-    float residual[HIDDEN], outputs[HIDDEN], miss_outputs[HIDDEN], weight;
-    expert_group group;
-    _Atomic uint32_t served;
+    float residual[HIDDEN], branch[HIDDEN];
     gpu_step step;
-} miss;
+} addition;
 
-static miss *new_miss(void) {
-    miss *waiting = shared(sizeof *waiting);
-    waiting->weight = 2;
-    waiting->group.count = 1;
-    waiting->step = (gpu_step){.kind = STEP_COMBINE,
-                               .tokens = 1,
-                               .combine = {.residual = waiting->residual,
-                                           .hidden = HIDDEN,
-                                           .top_k = 1,
-                                           .scale = 1,
-                                           .weights = &waiting->weight,
-                                           .outputs = waiting->outputs,
-                                           .groups = &waiting->group,
-                                           .miss_outputs = waiting->miss_outputs,
-                                           .served = (const uint32_t *)&waiting->served,
-                                           .ticket = 1}};
-    waiting->step.workspace = on_device(device, gpu->workspace_bytes(&waiting->step));
-    return waiting;
-}
-
-static void serve(miss *waiting, float value) {
+static addition *new_addition(void) {
+    addition *work = shared(sizeof *work);
     for (size_t i = 0; i < HIDDEN; i++)
-        waiting->miss_outputs[i] = value;
-    waiting->served = 1;
+        work->branch[i] = 1;
+    work->step = (gpu_step){STEP_COMBINE, .tokens = 1,
+                            .combine = {work->residual, HIDDEN, .scale = 2, .branch = work->branch}};
+    return work;
 }
 
 static void the_public_calls_agree_with_the_table(void **state) {
@@ -181,53 +162,36 @@ static void devices_copy_to_each_other(void **state) {
     gpu->close(other);
 }
 
-static void transfers_go_on_while_a_kernel_waits_for_the_host(void **state) {
-    (void)state;
-    miss *waiting = new_miss();
-    void *target = on_device(device, BYTES), *source = with_pattern(shared(BYTES));
-    gpu->run(device, &waiting->step);
-    gpu_mark combined = gpu->mark(device, QUEUE_COMPUTE);
-    gpu->copy(device, QUEUE_TRANSFER, target, source, BYTES);
-    finish(device, QUEUE_TRANSFER);
-    assert_false(gpu->reached(device, combined));
-
-    serve(waiting, 3);
-    while (!gpu->reached(device, combined))
-        os_yield();
-    assert_true(waiting->residual[0] == 6 && waiting->residual[HIDDEN - 1] == 6);
-    assert_holds_pattern(device, target);
-}
-
 /* More marks are pending than the ring has events at first, and it has gone round before. */
 static void an_old_mark_never_waits_for_later_work(void **state) {
     (void)state;
-    miss *waiting = new_miss();
-    void *target = on_device(device, HIDDEN);
+    if (!on_standin)
+        skip();
+    void *target = on_device(device, HIDDEN), *source = shared(HIDDEN);
     assert_true(gpu->reached(device, (gpu_mark){0}));
     for (int i = 0; i < 300; i++)
         gpu->mark(device, QUEUE_COMPUTE);
-    gpu->copy(device, QUEUE_COMPUTE, target, waiting->outputs, HIDDEN);
+    setenv("STANDIN_DELAY_US", "60000000", 1); /* so a copy happens only when it is waited for */
+    gpu->copy(device, QUEUE_COMPUTE, target, source, HIDDEN);
     gpu_mark before = gpu->mark(device, QUEUE_COMPUTE), after[300];
-    gpu->run(device, &waiting->step);
+    gpu->copy(device, QUEUE_COMPUTE, target, source, HIDDEN);
     for (size_t i = 0; i < COUNT_OF(after); i++)
         after[i] = gpu->mark(device, QUEUE_COMPUTE);
 
     assert_ok(gpu->wait(device, before, &error), &error);
     for (size_t i = 0; i < COUNT_OF(after); i++)
         assert_false(gpu->reached(device, after[i]));
-    serve(waiting, 1);
     assert_ok(gpu->wait(device, after[0], &error), &error);
-    assert_true(waiting->residual[0] == 2);
+    assert_true(gpu->reached(device, after[1]));
 }
 
 static void a_recording_runs_only_when_replayed(void **state) {
     (void)state;
-    miss *waiting = new_miss();
+    addition *work = new_addition();
     float *middle = on_device(device, sizeof *middle), *result = shared(sizeof *result);
-    serve(waiting, 1);
     gpu->start_recording(device);
-    gpu->run(device, &waiting->step);
-    gpu->copy(device, QUEUE_COMPUTE, middle, waiting->residual, sizeof *middle);
+    gpu->run(device, &work->step);
+    gpu->copy(device, QUEUE_COMPUTE, middle, work->residual, sizeof *middle);
     gpu->copy(device, QUEUE_COMPUTE, result, middle, sizeof *middle);
     gpu_recording *recording = gpu->end_recording(device, &error);
     assert_ok(recording, &error);
@@ -246,16 +210,15 @@ static void end_recording_here(void *recording) {
 
 static void another_thread_may_take_over(void **state) {
     (void)state;
-    miss *waiting = new_miss();
+    addition *work = new_addition();
     gpu_recording *recording = NULL;
-    serve(waiting, 1);
     gpu->start_recording(device);
-    gpu->run(device, &waiting->step);
+    gpu->run(device, &work->step);
     os_thread_join(os_thread_start(end_recording_here, &recording, &error));
     assert_ok(recording, &error);
     gpu->replay(device, recording);
     finish(device, QUEUE_COMPUTE);
-    assert_true(waiting->residual[0] == 2);
+    assert_true(work->residual[0] == 2);
 }
 
 static void a_mark_inside_a_recording_is_an_error(void **state) {
@@ -267,9 +230,9 @@ static void a_mark_inside_a_recording_is_an_error(void **state) {
 
 static void closing_ends_a_recording(void **state) {
     (void)state;
-    miss *waiting = new_miss();
+    addition *work = new_addition();
     gpu->start_recording(device);
-    gpu->run(device, &waiting->step);
+    gpu->run(device, &work->step);
     gpu->close(device);
     device = open_device(0);
 }
@@ -288,23 +251,22 @@ static void assert_stays_failed(const char *words) {
 
 static void a_lost_device_is_reported_by_every_wait(void **state) {
     (void)state;
-    miss *waiting = new_miss();
+    addition *work = new_addition();
     inject("kernel:1");
-    gpu->run(device, &waiting->step);
+    gpu->run(device, &work->step);
     assert_stays_failed("GPU 0 failed while working: unspecified launch failure (CUDA error 719); check");
 }
 
 static void nothing_runs_after_a_failed_copy(void **state) {
     (void)state;
-    miss *waiting = new_miss();
+    addition *work = new_addition();
     void *target = on_device(device, HIDDEN);
-    serve(waiting, 1);
     inject("copy:1");
-    gpu->copy(device, QUEUE_TRANSFER, target, waiting->miss_outputs, HIDDEN);
-    gpu->run(device, &waiting->step);
+    gpu->copy(device, QUEUE_TRANSFER, target, work->branch, HIDDEN);
+    gpu->run(device, &work->step);
     assert_stays_failed("GPU 0 failed while copying");
     os_sleep(20000000);
-    assert_true(waiting->residual[0] == 0);
+    assert_true(work->residual[0] == 0);
 }
 
 /* The stand-in itself reports whatever a failed attempt leaks. */
@@ -328,6 +290,7 @@ static void opening_survives_the_failure_of_any_call(void **state) {
 static int open_first(void **state) {
     (void)state;
     unsetenv("STANDIN_FAIL");
+    setenv("STANDIN_DELAY_US", "50000", 1);
     device = open_device(0);
     return 0;
 }
@@ -348,7 +311,6 @@ int main(void) {
         ON_DEVICE(shared_memory_starts_as_zeros),
         ON_DEVICE(a_refusal_does_no_harm),
         ON_DEVICE(devices_copy_to_each_other),
-        ON_DEVICE(transfers_go_on_while_a_kernel_waits_for_the_host),
         ON_DEVICE(an_old_mark_never_waits_for_later_work),
         ON_DEVICE(a_recording_runs_only_when_replayed),
         ON_DEVICE(another_thread_may_take_over),
@@ -359,7 +321,6 @@ int main(void) {
         cmocka_unit_test(opening_survives_the_failure_of_any_call),
     };
     setenv("STANDIN_DEVICES", "64M,64M", 1);
-    setenv("STANDIN_DELAY_US", "50000", 1);
     gpu_facts facts;
     if (!backend_load(&backend, &error) || !backend.table->describe(0, &facts, &error)) {
         fprintf(stderr, "%s\n", error.message);

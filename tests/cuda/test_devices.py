@@ -44,7 +44,6 @@ def test_each_gpu_is_listed_with_its_memory_or_its_problem(gpu):
         ({"STANDIN_FAIL": "skip:1+"}, "failed the test of its arithmetic"),
         ({"STANDIN_FAIL": "kernel:1"}, "unspecified launch failure (CUDA error 719); check the GPU"),
         ({"STANDIN_FAIL": "shared:1"}, "cannot share memory with the host"),
-        ({"CUDA_LAUNCH_BLOCKING": "1"}, "unset it"),
     ],
 )
 def test_a_gpu_that_cannot_be_used(gpu, env, words):

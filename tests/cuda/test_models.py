@@ -74,6 +74,14 @@ def test_a_token_is_one_graph_and_one_wait(gpu, counted):
     assert added["host_waits"] <= 10
 
 
+def test_a_graph_is_cut_at_each_layer_where_an_expert_may_miss(gpu, counted):
+    model = models.container(gpu)
+    layers = len({slab["layer"] for slab in gpu.json("inspect", model, "--slabs")["slabs"]})
+    run = functools.partial(counted, "bench", model, "-p", 0, *ON_GPU, *tight(gpu, model), "--json")
+    few, more = (run("-n", n)[1][0] for n in (2, 12))
+    assert more["graph_launches"] - few["graph_launches"] == 10 * (layers + 1)
+
+
 def test_vram_is_a_bound_and_slabs_come_from_locked_pages(gpu, counted):
     model = models.container(gpu)
     done, (counts,) = counted("bench", model, *BENCH, *tight(gpu, model), "-r", 3, "--json")

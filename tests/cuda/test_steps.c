@@ -5,7 +5,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_projections),      cmocka_unit_test(test_projections_of_real_sizes),
         cmocka_unit_test(test_feed_forward),     cmocka_unit_test(test_routing),
-        cmocka_unit_test(test_combining),        cmocka_unit_test(test_waiting_for_misses),
+        cmocka_unit_test(test_combining),        cmocka_unit_test(test_combining_misses),
         cmocka_unit_test(test_caching_heads),    cmocka_unit_test(test_caching_latents),
         cmocka_unit_test(test_indexing),         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_latent_attention), cmocka_unit_test(test_delta_net),

@@ -348,7 +348,9 @@ static void more_shapes_than_graphs_are_recorded_anew(void **state) {
     sluice_model *model = open_model((sluice_options){0});
     sluice_session *session = new_session(model);
     for (uint32_t pass = 0; pass <= MAX_GRAPHS + 1; pass++) {
-        sluice_feed feed = {session, story + session->kv.length, .count = 1 + pass % (MAX_GRAPHS + 1)};
+        uint32_t shape = pass % (MAX_GRAPHS + 1);
+        sluice_feed feed = {session, story + session->kv.length, .count = 1 + shape % MAX_GRAPH_ROWS,
+                            .rollback = shape / MAX_GRAPH_ROWS};
         assert_ok(sluice_sessions_feed(&feed, 1, SLUICE_PHASE_DECODE, NULL, &error), &error);
         compare(session);
     }

@@ -4,11 +4,11 @@
 #define TESTS_CUDA_EMULATOR_HARDWARE_H
 #define CUDA_KERNELS_HARDWARE_CUH
 
-#include <chrono>
 #include <math.h>
-#include <thread>
+#include <vector>
 
 #include "base/half.h"
+#include "cuda/kernels/arguments.h"
 #include "tests/cuda/emulator/block.h"
 
 #define DEVICE static inline
@@ -127,28 +127,18 @@ DEVICE uint32_t atomicAdd(uint32_t *word, uint32_t more) {
     return (*word += more) - more;
 }
 
-/* ---- The host ---- */
-
-DEVICE void __threadfence_system() {
-    /* tell_host releases all that the block has done. */
+DEVICE uint32_t atomicInc(uint32_t *word, uint32_t most) {
+    uint32_t before = *word;
+    *word = before >= most ? 0 : before + 1;
+    return before;
 }
 
-DEVICE uint64_t nanoseconds() {
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+/* Blocks run one after another. */
+DEVICE void __threadfence() {
 }
 
-DEVICE uint32_t poll_host(const uint32_t *word) {
-    std::this_thread::yield();
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
-}
-
-DEVICE void tell_host(uint32_t *word, uint32_t value) {
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
-}
-
-DEVICE void __trap() {
-    emulator::trap("the kernel trapped");
-}
+/* Each device's kernels have a thread of their own. */
+static thread_local std::vector<uint32_t> arrival_counters(ARRIVAL_COUNTERS);
 
 /* ---- Instructions of a whole warp or block ---- */
 
@@ -209,7 +199,7 @@ DEVICE float widen(uint16_t half) {
 /* A lane's words are four of a, two of b and four of c. */
 template <class ELEMENT, class SUM> static void multiply_fragments(lane_words *lanes) {
     constexpr int PER_WORD = 4 / sizeof(ELEMENT), DEPTH = 8 * PER_WORD;
-    SUM a[16][DEPTH], b[DEPTH][8], product[16][8] = {};
+    SUM a[16][DEPTH], b[DEPTH][8], sums[16][8] = {};
     for (int lane = 0; lane < emulator::LANES; lane++) {
         ELEMENT words[6][PER_WORD];
         memcpy(words, lanes[lane].in, sizeof words);
@@ -223,12 +213,12 @@ template <class ELEMENT, class SUM> static void multiply_fragments(lane_words *l
     for (int row = 0; row < 16; row++)
         for (int k = 0; k < DEPTH; k++)
             for (int column = 0; column < 8; column++)
-                product[row][column] += a[row][k] * b[k][column];
+                sums[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < emulator::LANES; lane++) {
         SUM c[4];
         memcpy(c, lanes[lane].in + 6, sizeof c);
         for (int i = 0; i < 4; i++)
-            c[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+            c[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
         memcpy(lanes[lane].out, c, sizeof c);
     }
 }

@@ -18,8 +18,7 @@
  * STANDIN_VERSION   The CUDA that the driver runs; 13000 unless set.
  * STANDIN_INIT      What cuInit returns, such as 803.
  * STANDIN_DELAY_US  How late a copy is; 2000 unless set.
- * STANDIN_SERIAL    1 runs all of a device's streams in the order of the calls, as CUDA may. Then a host
- *                   that waits for a transfer, while a kernel waits for the host, hangs.
+ * STANDIN_SERIAL    1 runs all of a device's streams in the order of the calls, as CUDA may.
  * STANDIN_FAIL      Faults, such as "allocation:3,lock:1+": the third, and all from the first on. They
  *                   count over all devices, and anew when cuInit finds the variable changed.
  *                     allocation, shared, lock, graph   out of memory

@@ -69,7 +69,7 @@ void test_projections_of_real_sizes(void **state);
 void test_feed_forward(void **state);
 void test_routing(void **state);
 void test_combining(void **state);
-void test_waiting_for_misses(void **state);
+void test_combining_misses(void **state);
 void test_caching_heads(void **state);
 void test_caching_latents(void **state);
 void test_indexing(void **state);

@@ -104,28 +104,13 @@ void test_combining(void **state) {
     }
 }
 
-enum { HIDDEN = 300, EXPERTS = 1100, TOP_K = 40, TICKET = 7, MAX_TOKENS = 3, MAX_SLOTS = MAX_TOKENS * TOP_K };
+enum { HIDDEN = 300, EXPERTS = 1100, TOP_K = 40, MAX_TOKENS = 3, MAX_SLOTS = MAX_TOKENS * TOP_K };
 
 typedef struct {
     const uint8_t *slabs[EXPERTS];
     float inputs[MAX_TOKENS * HIDDEN], outputs[MAX_SLOTS * HIDDEN];
-    uint32_t choices[MAX_SLOTS], served;
+    uint32_t choices[MAX_SLOTS];
 } mailbox;
-
-/* Plays the host, while the device waits. */
-static void serve(mailbox *box, const route_step *step, size_t tokens, gpu_mark end) {
-    for (size_t slot = 0; slot < tokens * TOP_K; slot++)
-        while (__atomic_load_n(&box->choices[slot], __ATOMIC_ACQUIRE) == NO_CHOICE)
-            expect(!rig.backend.table->reached(rig.device, end), "the device waits for the host");
-    bool has_inputs = true;
-    for (size_t i = 0; i < tokens * HIDDEN; i++)
-        has_inputs &= box->inputs[i] == BEFORE(step->inputs)[i];
-    os_sleep(100000000); /* long enough for a device that does not wait to go wrong */
-    for (size_t i = 0; i < tokens * TOP_K * HIDDEN; i++)
-        box->outputs[i] = random_float(1);
-    __atomic_store_n(&box->served, TICKET, __ATOMIC_RELEASE);
-    expect(has_inputs, "every token's inputs come before the choices");
-}
 
 /* `missing` is the slot whose expert has no slab, or MAX_SLOTS for none. */
 static void check_miss(mailbox *box, uint32_t tokens, uint32_t missing) {
@@ -138,24 +123,25 @@ static void check_miss(mailbox *box, uint32_t tokens, uint32_t missing) {
     float weights[MAX_SLOTS];
     for (size_t token = 0; token < tokens; token++)
         route_on_cpu(&routing, token, choices + token * TOP_K, weights + token * TOP_K);
-    *box = (mailbox){.served = TICKET - 1};
+    *box = (mailbox){0};
+    for (size_t i = 0; i < COUNT_OF(box->outputs); i++)
+        box->outputs[i] = random_float(1);
     for (uint32_t slot = 0; slot < slots; slot++) {
         bool is_missing = missing < slots && choices[slot] == choices[missing];
         box->slabs[choices[slot]] = is_missing ? NULL : rig.arena + choices[slot];
-        box->choices[slot] = NO_CHOICE;
     }
     routing.choices = box->choices, routing.slabs = box->slabs, routing.miss_inputs = box->inputs;
     routing.inputs = combine.residual, routing.hidden = HIDDEN;
     combine.groups = routing.groups = new_bytes(slots * sizeof *routing.groups);
-    combine.miss_outputs = box->outputs, combine.served = &box->served, combine.ticket = TICKET;
+    combine.miss_outputs = box->outputs;
 
     gpu->copy(rig.device, QUEUE_COMPUTE, rig.arena, rig.before, rig.used);
     gpu->run(rig.device, &(gpu_step){STEP_ROUTE, tokens, .route = routing});
     gpu->run(rig.device, &(gpu_step){STEP_COMBINE, tokens, .combine = combine});
     gpu->copy(rig.device, QUEUE_COMPUTE, rig.after, rig.arena, rig.used);
-    if (missing < slots)
-        serve(box, &routing, tokens, gpu->mark(rig.device, QUEUE_COMPUTE));
     finish_queue();
+    for (size_t i = 0; missing < slots && i < tokens * HIDDEN; i++)
+        expect(box->inputs[i] == BEFORE(routing.inputs)[i], "the host has every token's inputs");
 
     for (uint32_t slot = 0; slot < slots; slot++) {
         expert_group group = AFTER(routing.groups)[slot];
@@ -170,7 +156,7 @@ static void check_miss(mailbox *box, uint32_t tokens, uint32_t missing) {
     end_case();
 }
 
-void test_waiting_for_misses(void **state) {
+void test_combining_misses(void **state) {
     (void)state;
     mailbox *box = rig.backend.table->allocate_shared(rig.device, sizeof *box);
     assert_non_null(box);
