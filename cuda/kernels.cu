@@ -2,6 +2,7 @@
 #include "cuda/kernels/attend_plain.cuh"
 #include "cuda/kernels/attend_tiles.cuh"
 #include "cuda/kernels/cache.cuh"
+#include "cuda/kernels/candidates.cuh"
 #include "cuda/kernels/delta.cuh"
 #include "cuda/kernels/index.cuh"
 #include "cuda/kernels/multiply_floats.cuh"

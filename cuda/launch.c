@@ -130,6 +130,9 @@ static uint64_t walk(const launcher *target, const gpu_step *step) {
     case STEP_DELTA:
         plan_delta(&plan, &step->delta);
         break;
+    case STEP_CANDIDATES:
+        plan_candidates(&plan, &step->candidates);
+        break;
     }
     return plan.used;
 }

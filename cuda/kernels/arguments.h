@@ -30,6 +30,8 @@
     X(delta_rule_128, delta_net, DELTA_THREADS, 2)                                                           \
     X(delta_rule_1024, delta_net, DELTA_THREADS, 2)                                                          \
     X(delta_finish, delta_net, HEAD_THREADS, 1)                                                              \
+    X(candidates_scan, shortlisting, SCAN_THREADS, 1)                                                        \
+    X(candidates_list, shortlisting, MAX_BLOCK_THREADS, 1)                                                   \
     X(probe, probing, WARP, 1)
 
 enum { WARP = 32, MAX_BLOCK_THREADS = 1024, ARRIVAL_COUNTERS = 16384 };
@@ -204,6 +206,22 @@ typedef struct {
     float *values;           /* [tokens, value_heads, value_dim] */
     delta_gate *gates;       /* [tokens, value_heads] */
 } delta_net;
+
+/* ---- Candidates ---- */
+
+enum { SCAN_WARPS = 4, SCAN_THREADS = SCAN_WARPS * WARP };
+
+typedef struct {
+    candidates_step step;
+    uint32_t runs;       /* of a row, with its padding */
+    float *peaks, *sums; /* [tokens, runs]: each run's softmax, before its division */
+    uint32_t *counts;    /* [tokens, runs]: its candidates */
+} shortlisting;
+
+typedef struct {
+    select_space select;
+    reduction_space peak, sum;
+} candidates_space;
 
 /* ---- The probe ---- */
 

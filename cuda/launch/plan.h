@@ -35,5 +35,6 @@ static inline uint32_t threads_for(uint64_t items) {
 void plan_project(step_plan *plan, const project_step *step);
 void plan_ffn(step_plan *plan, const ffn_step *step);
 void plan_attend(step_plan *plan, const attend_step *step);
+void plan_candidates(step_plan *plan, const candidates_step *step);
 
 #endif

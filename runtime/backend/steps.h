@@ -8,6 +8,7 @@
 #define RUNTIME_BACKEND_STEPS_H
 
 #include "container/tensors.h"
+#include "runtime/kernels/candidates.h"
 #include "runtime/kernels/kv_types.h"
 
 /* Rows that feed matrices. Quantized weights meet them as int8 in groups of 64, as on the CPU. */
@@ -185,6 +186,20 @@ typedef struct {
     float norm_eps;
 } delta_step;
 
+/* ---- After the head ---- */
+
+/* Far above any working model's logits, and so low that the squares of many rows have a finite sum. */
+#define MAX_SANE_LOGIT 1e12F
+
+/* Lists each row's best logits. If any logit of a row is not below MAX_SANE_LOGIT in size, padding included,
+ * its list has a sum of NaN and may hold anything else. */
+typedef struct {
+    const float *logits; /* [tokens, vocab] */
+    uint32_t vocab;
+    candidate_request wanted; /* from 1 to `vocab` choices, and at least one run */
+    candidate_list *lists;    /* [tokens]; nothing is written past a list's count */
+} candidates_step;
+
 typedef enum {
     STEP_PROJECT,
     STEP_FFN,
@@ -195,6 +210,7 @@ typedef enum {
     STEP_INDEX,
     STEP_ATTEND,
     STEP_DELTA,
+    STEP_CANDIDATES,
 } step_kind;
 
 typedef struct {
@@ -211,6 +227,7 @@ typedef struct {
         index_step index;
         attend_step attend;
         delta_step delta;
+        candidates_step candidates;
     };
 } gpu_step;
 

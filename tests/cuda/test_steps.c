@@ -9,6 +9,7 @@ int main(void) {
         cmocka_unit_test(test_caching_heads),    cmocka_unit_test(test_caching_latents),
         cmocka_unit_test(test_indexing),         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_latent_attention), cmocka_unit_test(test_delta_net),
+        cmocka_unit_test(test_candidates),
     };
     /* How work is split depends on the size of the device. A real one ignores the variable. */
     const struct CMUnitTest on_a_large_device[] = {

@@ -76,5 +76,6 @@ void test_indexing(void **state);
 void test_attention(void **state);
 void test_latent_attention(void **state);
 void test_delta_net(void **state);
+void test_candidates(void **state);
 
 #endif
