@@ -1,5 +1,6 @@
 /* The vocabulary is only ever swept by vector kernels. The filters work on the few tokens above a
- * threshold, and partition them without sorting. */
+ * threshold, and partition them without sorting. So a list of a row's best logits serves as well as the row,
+ * as long as no token outside the list could reach that threshold. */
 #include "runtime/text/sampler.h"
 
 #include "base/checked.h"
@@ -12,15 +13,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BLOCK = 256 }; /* a block of tokens is skipped if its maximum or sum rules it out */
+enum { BLOCK = LOGIT_RUN }; /* a block of tokens is skipped if its maximum or sum rules it out */
+
+/* The runs that a list is asked to reach: see sampler_wants. With more, its tokens would seldom fit. */
+enum { MAX_WANTED_RUNS = 128, MIN_P_RUNS = 32, SPARE_RUNS = 16 };
 
 #define GREEDY_BELOW 1e-6F /* at lower temperatures, scaled logits could overflow */
 #define MAX_BIAS 1e9F
 
-typedef struct {
-    float logit;
-    int32_t id;
-} candidate;
+typedef token_logit candidate;
 
 typedef struct {
     uint32_t in_answer;
@@ -45,6 +46,11 @@ struct sampler {
     float *block_maxima, *block_sums; /* [blocks]; of logits, and of weights */
     float best;
     double total;
+
+    /* What weigh_list() found. It fills only the listed tokens' weights, and no block sums. */
+    const candidate_list *list; /* NULL for a whole row */
+    float ceiling;              /* no token outside the list has a higher logit */
+    bool fell_short;            /* gather() may have missed such a token */
 };
 
 bool sluice_sampling_check(const sluice_sampling *sampling, uint32_t vocabulary, sluice_error *error) {
@@ -149,16 +155,19 @@ static void apply_mask(sampler *self) {
         self->adjusted[id] = self->allowed[id / 32] >> id % 32 & 1 ? self->adjusted[id] : -INFINITY;
 }
 
-/* Applies the mask, the biases and the penalties, to a copy if there are any. */
-static const float *adjust(sampler *self, const float *logits) {
+static float repetition_penalty(const sluice_sampling *settings) {
+    return settings->repetition_penalty == 0 ? 1 : settings->repetition_penalty;
+}
+
+static bool changes_logits(const sluice_sampling *settings) {
+    return settings->bias_count || repetition_penalty(settings) != 1 || settings->presence_penalty ||
+           settings->frequency_penalty;
+}
+
+/* A higher logit never comes out lower than a lower one would. */
+static void apply_biases_and_penalties(sampler *self) {
     const sluice_sampling *settings = &self->settings;
-    float repetition = settings->repetition_penalty == 0 ? 1 : settings->repetition_penalty;
-    if (!self->allowed && !settings->bias_count && repetition == 1 && !settings->presence_penalty &&
-        !settings->frequency_penalty)
-        return logits;
-    memcpy(self->adjusted, logits, self->vocabulary * sizeof *logits);
-    if (self->allowed)
-        apply_mask(self);
+    float repetition = repetition_penalty(settings);
     for (size_t i = 0; i < settings->bias_count; i++)
         self->adjusted[settings->biases[i].token] += settings->biases[i].bias;
     for (size_t i = 0; i < self->seen_count; i++) {
@@ -168,6 +177,16 @@ static const float *adjust(sampler *self, const float *logits) {
         if (uses)
             *logit -= settings->presence_penalty + settings->frequency_penalty * (float)uses;
     }
+}
+
+/* Applies the mask, the biases and the penalties, to a copy if there are any. */
+static const float *adjust(sampler *self, const float *logits) {
+    if (!self->allowed && !changes_logits(&self->settings))
+        return logits;
+    memcpy(self->adjusted, logits, self->vocabulary * sizeof *logits);
+    if (self->allowed)
+        apply_mask(self);
+    apply_biases_and_penalties(self);
     return self->adjusted;
 }
 
@@ -181,6 +200,7 @@ static void weigh(sampler *self, const float *logits, float temperature) {
     for (size_t b = 0; b < self->blocks; b++)
         self->block_maxima[b] = kernels->max(logits + b * BLOCK, block_size(self, b));
     self->logits = logits;
+    self->list = NULL;
     self->best = kernels->max(self->block_maxima, self->blocks);
     self->total = 0;
     float coldness = 1 / temperature;
@@ -192,9 +212,22 @@ static void weigh(sampler *self, const float *logits, float temperature) {
     }
 }
 
+static size_t gather_listed(sampler *self, float floor) {
+    self->fell_short |= floor <= self->ceiling;
+    size_t count = 0;
+    for (uint32_t i = 0; i < self->list->count; i++) {
+        int32_t id = self->list->tokens[i].id;
+        if (self->logits[id] >= floor)
+            self->candidates[count++] = (candidate){self->logits[id], id};
+    }
+    return count;
+}
+
 /* Makes candidates of the allowed tokens whose logits reach `floor`, in the order of their ids. */
 static size_t gather(sampler *self, float floor) {
     floor = fmaxf(floor, -FLT_MAX);
+    if (self->list)
+        return gather_listed(self, floor);
     size_t count = 0;
     for (size_t b = 0; b < self->blocks; b++) {
         if (self->block_maxima[b] < floor)
@@ -312,10 +345,14 @@ static size_t walk(const float *weights, size_t count, double *distance) {
     return last;
 }
 
+static bool has_top_p(const sluice_sampling *settings) {
+    return settings->top_p != 0 && settings->top_p != 1;
+}
+
 static int32_t draw(sampler *self) {
     const sluice_sampling *settings = &self->settings;
     double fraction = random_unit(&self->random);
-    if (!settings->top_k && !settings->min_p && (settings->top_p == 0 || settings->top_p == 1)) {
+    if (!settings->top_k && !settings->min_p && !has_top_p(settings)) {
         double distance = fraction * self->total;
         size_t block = walk(self->block_sums, self->blocks, &distance);
         return (int32_t)(block * BLOCK +
@@ -334,10 +371,10 @@ static int32_t most_likely(sampler *self) {
     return self->candidates[0].id;
 }
 
-static void report(sampler *self, const float *logits, int32_t chosen, sluice_logprobs *logprobs) {
-    weigh(self, logits, 1);
+/* From the model's own logits, weighed at a temperature of 1. */
+static void report(sampler *self, int32_t chosen, sluice_logprobs *logprobs) {
     float log_total = (float)log(self->total);
-    logprobs->chosen = logits[chosen] - self->best - log_total;
+    logprobs->chosen = self->logits[chosen] - self->best - log_total;
     logprobs->top_count =
         self->settings.top_logprobs ? (uint32_t)gather_top(self, self->settings.top_logprobs) : 0;
     for (size_t rank = logprobs->top_count; rank > 0; rank--) {
@@ -347,9 +384,18 @@ static void report(sampler *self, const float *logits, int32_t chosen, sluice_lo
     }
 }
 
+static bool is_greedy(const sluice_sampling *settings) {
+    return settings->temperature < GREEDY_BELOW;
+}
+
+static void count_use(sampler *self, int32_t token) {
+    mark_seen(self, token);
+    self->usages[token].in_answer++;
+}
+
 bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_logprobs *logprobs,
                   sluice_error *error) {
-    bool greedy = self->settings.temperature < GREEDY_BELOW;
+    bool greedy = is_greedy(&self->settings);
     weigh(self, adjust(self, logits), greedy ? 1 : self->settings.temperature);
     if (self->best == -INFINITY && self->kernels.max(logits, self->vocabulary) > -INFINITY)
         return fail(error, SLUICE_E_ARGUMENT, "%s forbid every token; allow at least one",
@@ -359,9 +405,110 @@ bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_log
             error, SLUICE_E_DAMAGED,
             "the model's logits are NaN or infinite; check it with `sluice verify`, or try `--kv f32`");
     *token = greedy ? most_likely(self) : draw(self);
-    if (logprobs && self->settings.logprobs)
-        report(self, logits, *token, logprobs);
-    mark_seen(self, *token);
-    self->usages[*token].in_answer++;
+    if (logprobs && self->settings.logprobs) {
+        weigh(self, logits, 1);
+        report(self, *token, logprobs);
+    }
+    count_use(self, *token);
+    return true;
+}
+
+/* ---- From a list of the best logits ---- */
+
+/* Without top-k, top-p and a plain draw depend on every bit of the whole row's total, which a GPU sums in
+ * another order. A mask tends to forbid most of any list. */
+candidate_request sampler_wants(const sampler *self) {
+    const sluice_sampling *settings = &self->settings;
+    uint32_t runs = is_greedy(settings)                       ? 1
+                    : settings->top_k                         ? settings->top_k
+                    : settings->min_p && !has_top_p(settings) ? MIN_P_RUNS
+                                                              : 0;
+    if (self->allowed || !runs || runs > MAX_WANTED_RUNS)
+        return (candidate_request){0};
+    runs += changes_logits(settings) ? SPARE_RUNS : 0;
+    return (candidate_request){(uint32_t)self->vocabulary,
+                               (uint32_t)max_u64(runs, settings->logprobs ? settings->top_logprobs : 0)};
+}
+
+static void spread_list(sampler *self, const candidate_list *list) {
+    self->list = list;
+    self->ceiling = nextafterf(list->floor, -INFINITY);
+    self->logits = self->adjusted;
+    for (uint32_t i = 0; i < list->count; i++)
+        self->adjusted[list->tokens[i].id] = list->tokens[i].logit;
+}
+
+/* The tokens that a bias or a penalty may change; some come twice. */
+static int32_t changed_token(const sampler *self, size_t i) {
+    return i < self->seen_count ? self->seen[i] : self->biases[i - self->seen_count].token;
+}
+
+/* A token outside the list is given the highest logit that it could have, to see how far it could rise. */
+static void spread_adjusted_list(sampler *self, const candidate_list *list) {
+    size_t changed = self->seen_count + self->settings.bias_count;
+    float highest = nextafterf(list->floor, -INFINITY);
+    for (size_t i = 0; i < changed; i++)
+        self->adjusted[changed_token(self, i)] = highest;
+    spread_list(self, list);
+    apply_biases_and_penalties(self);
+
+    float listed[MAX_CANDIDATES];
+    for (uint32_t i = 0; i < list->count; i++) {
+        listed[i] = self->adjusted[list->tokens[i].id];
+        self->adjusted[list->tokens[i].id] = -INFINITY;
+    }
+    for (size_t i = 0; i < changed; i++)
+        self->ceiling = fmaxf(self->ceiling, self->adjusted[changed_token(self, i)]);
+    for (uint32_t i = 0; i < list->count; i++)
+        self->adjusted[list->tokens[i].id] = listed[i];
+}
+
+/* Gives the bits that weigh() would, for the listed tokens and for each maximum above the ceiling. */
+static void weigh_list(sampler *self, float temperature) {
+    const candidate_list *list = self->list;
+    float weights[MAX_CANDIDATES], coldness = 1 / temperature;
+    for (size_t b = 0; b < self->blocks; b++)
+        self->block_maxima[b] = -INFINITY;
+    for (uint32_t i = 0; i < list->count; i++) {
+        float *maximum = &self->block_maxima[list->tokens[i].id / BLOCK];
+        weights[i] = self->logits[list->tokens[i].id];
+        *maximum = fmaxf(*maximum, weights[i]);
+    }
+    self->best = self->kernels.max(self->block_maxima, self->blocks);
+    self->kernels.scale(weights, weights, coldness, list->count);
+    self->total = self->kernels.exp_sum(weights, list->count, self->best * coldness);
+    for (uint32_t i = 0; i < list->count; i++)
+        self->weights[list->tokens[i].id] = weights[i];
+}
+
+static bool choose_among(sampler *self, const candidate_list *list, int32_t *token,
+                         sluice_logprobs *logprobs) {
+    bool greedy = is_greedy(&self->settings);
+    self->fell_short = false;
+    if (changes_logits(&self->settings))
+        spread_adjusted_list(self, list);
+    else
+        spread_list(self, list);
+    weigh_list(self, greedy ? 1 : self->settings.temperature);
+    if (isnan(self->total))
+        return false;
+    *token = greedy ? most_likely(self) : draw(self);
+    if (logprobs && self->settings.logprobs) {
+        spread_list(self, list);
+        weigh_list(self, 1);
+        self->total = list->sum;
+        report(self, *token, logprobs);
+    }
+    return !self->fell_short;
+}
+
+bool sampler_next_among(sampler *self, const candidate_list *list, int32_t *token,
+                        sluice_logprobs *logprobs) {
+    random_state before = self->random;
+    if (!sampler_wants(self).runs || !choose_among(self, list, token, logprobs)) {
+        self->random = before;
+        return false;
+    }
+    count_use(self, *token);
     return true;
 }

@@ -2,6 +2,7 @@
 #ifndef RUNTIME_TEXT_SAMPLER_H
 #define RUNTIME_TEXT_SAMPLER_H
 
+#include "runtime/kernels/candidates.h"
 #include "sluice/sampling.h"
 
 typedef struct sampler sampler;
@@ -22,5 +23,13 @@ void sampler_set_mask(sampler *self, const uint32_t *allowed);
  * settings ask for it. Fails if a logit is NaN or +infinity, or if every token is forbidden. */
 bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_logprobs *logprobs,
                   sluice_error *error);
+
+/* The list that is likely to settle the next token; of no runs if only the whole row can. */
+candidate_request sampler_wants(const sampler *self);
+
+/* Chooses the very token that sampler_next would, if a list of the row's best logits proves which that is.
+ * Otherwise it returns false, and the sampler is as it was. The list is for this sampler's vocabulary, and
+ * all its tokens fit. Log-probabilities take its sum, so they differ by rounding. */
+bool sampler_next_among(sampler *self, const candidate_list *list, int32_t *token, sluice_logprobs *logprobs);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/checked.h"
 #include "base/random.h"
 #include "tests/support/test.h"
 
@@ -213,6 +214,139 @@ WRAPPER(void *, calloc, size_t count, size_t size) {
     return allocations_left-- == 0 ? NULL : __real_calloc(count, size);
 }
 
+/* ---- Lists of the best logits ---- */
+
+enum { WIDE = 70 * LOGIT_RUN - 9, ROWS = 40, FAVORITES = 600 };
+
+/* As in a real model, low ids are likelier, so that penalties meet them again. Every other row has ties. */
+static void make_wide_row(float *row, uint64_t number) {
+    random_state generator = {number};
+    for (size_t id = 0; id < WIDE; id++) {
+        row[id] = (float)(random_unit(&generator) * random_unit(&generator) * random_unit(&generator)) *
+                      (id < FAVORITES && id % 20 == 0 ? 60 : 20) -
+                  (number % 3 ? 0 : 30);
+        row[id] = number % 2 ? row[id] : roundf(row[id] * 4) / 4;
+    }
+}
+
+static int falling(const void *left, const void *right) {
+    float a = *(const float *)left, b = *(const float *)right;
+    return (a < b) - (a > b);
+}
+
+static void list_row(const float *row, uint32_t runs, candidate_list *list) {
+    float peaks[WIDE / LOGIT_RUN + 1];
+    for (size_t id = 0; id < WIDE; id++)
+        peaks[id / LOGIT_RUN] = id % LOGIT_RUN ? fmaxf(peaks[id / LOGIT_RUN], row[id]) : row[id];
+    qsort(peaks, COUNT_OF(peaks), sizeof *peaks, falling);
+    *list = (candidate_list){.floor = peaks[min_u64(runs, COUNT_OF(peaks)) - 1]};
+    double sum = 0;
+    for (int32_t id = 0; id < WIDE; id++) {
+        sum += expf(row[id] - peaks[0]);
+        assert_true(list->count < MAX_CANDIDATES);
+        if (row[id] >= list->floor)
+            list->tokens[list->count++] = (token_logit){row[id], id};
+    }
+    list->sum = (float)sum;
+}
+
+static void assert_same_logprobs(const sluice_logprobs *got, const sluice_logprobs *wanted) {
+    assert_true(fabsf(got->chosen - wanted->chosen) < 1e-5F);
+    assert_int_equal(got->top_count, wanted->top_count);
+    for (uint32_t rank = 0; rank < wanted->top_count; rank++) {
+        assert_int_equal(got->top[rank].token, wanted->top[rank].token);
+        assert_true(fabsf(got->top[rank].logprob - wanted->top[rank].logprob) < 1e-5F);
+    }
+}
+
+/* Returns how many lists were enough. They reach `runs`, or with 0, as far as the sampler asks. */
+static uint32_t sample_both_ways(sluice_sampling settings, uint32_t runs) {
+    static float rows[ROWS][WIDE];
+    static int32_t prompt[FAVORITES];
+    static candidate_list list;
+    if (!prompt[1]) {
+        for (size_t i = 0; i < ROWS; i++)
+            make_wide_row(rows[i], i);
+        for (int32_t i = 0; i < FAVORITES; i++)
+            prompt[i] = i * 24;
+    }
+    sampler *whole = create(settings, WIDE), *listed = create(settings, WIDE);
+    sampler_add_prompt(whole, prompt, FAVORITES);
+    sampler_add_prompt(listed, prompt, FAVORITES);
+    uint32_t settled = 0;
+    for (size_t i = 0; i < ROWS; i++) {
+        int32_t got, wanted;
+        sluice_logprobs ours = {0}, theirs = {0};
+        list_row(rows[i], runs ? runs : sampler_wants(listed).runs, &list);
+        bool enough = sampler_next_among(listed, &list, &got, &ours);
+        assert_ok(sampler_next(whole, rows[i], &wanted, &theirs, &error) &&
+                      (enough || sampler_next(listed, rows[i], &got, &ours, &error)),
+                  &error);
+        assert_int_equal(got, wanted);
+        assert_same_logprobs(&ours, &theirs);
+        settled += enough;
+    }
+    sampler_destroy(whole);
+    sampler_destroy(listed);
+    return settled;
+}
+
+static void the_list_that_is_asked_for_is_enough(void **state) {
+    (void)state;
+    const sluice_logit_bias bans[] = {{20, -INFINITY}, {40, -3}, {9000, -INFINITY}};
+    const sluice_sampling cases[] = {
+        {0},
+        {.top_p = 0.5F, .logprobs = true, .top_logprobs = SLUICE_MAX_TOP_LOGPROBS},
+        {.repetition_penalty = 1.3F, .biases = bans, .bias_count = COUNT_OF(bans)},
+        {.temperature = 7, .top_k = 40, .top_p = 0.95F, .logprobs = true},
+        {.temperature = 6, .top_k = 20, .top_p = 0.8F, .min_p = 0.05F, .presence_penalty = 1.5F},
+        {.temperature = 9, .top_k = 5, .frequency_penalty = 2, .logprobs = true, .top_logprobs = 3},
+        {.temperature = 1, .min_p = 0.05F, .top_p = 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_int_equal(sample_both_ways(cases[i], 0), ROWS);
+}
+
+static void a_list_that_falls_short_changes_nothing(void **state) {
+    (void)state;
+    const sluice_logit_bias lifts[] = {{9001, 12}, {9001, 12}, {5, 4}};
+    const struct {
+        sluice_sampling settings;
+        uint32_t runs;
+    } cases[] = {
+        {{.biases = lifts, .bias_count = COUNT_OF(lifts), .logprobs = true}, 0},
+        {{.repetition_penalty = 0.4F}, 0},
+        {{.temperature = 4, .top_k = 2, .presence_penalty = -15}, 0},
+        {{.temperature = 9, .top_k = 8, .presence_penalty = 100}, 8},
+        {{.temperature = 9, .min_p = 0.15F}, 4},
+        {{.logprobs = true, .top_logprobs = 6}, 5},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_in_range(sample_both_ways(cases[i].settings, cases[i].runs), 1, ROWS - 1);
+}
+
+static void some_settings_take_only_whole_rows(void **state) {
+    (void)state;
+    const sluice_sampling cases[] = {{.temperature = 9},
+                                     {.temperature = 9, .top_p = 0.5F},
+                                     {.temperature = 9, .top_p = 0.5F, .min_p = 0.5F},
+                                     {.temperature = 9, .top_k = UINT32_MAX}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_int_equal(sample_both_ways(cases[i], 30), 0);
+
+    const candidate_list both = {2, -INFINITY, 2, {{0, 0}, {0, 1}}};
+    const sluice_logit_bias bans[] = {{0, -INFINITY}, {1, -INFINITY}};
+    sampler *masked = create((sluice_sampling){0}, 2),
+            *banned = create((sluice_sampling){.biases = bans, .bias_count = 2}, 2);
+    int32_t token;
+    assert_true(sampler_next_among(masked, &both, &token, NULL));
+    sampler_set_mask(masked, &(uint32_t){2});
+    assert_false(sampler_next_among(masked, &both, &token, NULL));
+    assert_false(sampler_next_among(banned, &both, &token, NULL));
+    sampler_destroy(masked);
+    sampler_destroy(banned);
+}
+
 /* The leak checker judges what the failures leave behind. */
 static void any_allocation_may_fail(void **state) {
     (void)state;
@@ -238,6 +372,9 @@ int main(void) {
         cmocka_unit_test(logprobs_are_the_models_own),
         cmocka_unit_test(broken_logits_are_an_error),
         cmocka_unit_test(bad_settings_are_named),
+        cmocka_unit_test(the_list_that_is_asked_for_is_enough),
+        cmocka_unit_test(a_list_that_falls_short_changes_nothing),
+        cmocka_unit_test(some_settings_take_only_whole_rows),
         cmocka_unit_test(any_allocation_may_fail),
     };
     return cmocka_run_group_tests(tests, make_logits, NULL);
