@@ -223,6 +223,9 @@ unsigned os_usable_cores(void);
 typedef enum { OS_ARM_DOTPROD, OS_ARM_I8MM } os_cpu_feature;
 bool os_cpu_has(os_cpu_feature feature);
 
+/* Whether Windows' display driver model manages the GPUs: on Windows itself, and under WSL. */
+bool os_has_wddm(void);
+
 /* ---- Threads ---- */
 
 typedef struct os_thread os_thread;

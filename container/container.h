@@ -59,11 +59,11 @@ bool container_check_trunk(const container *file, const sluice_monitor *monitor,
 /* Checks it again if the file has changed since it was opened. */
 bool container_recheck_trunk(const container *file, sluice_error *error);
 
-/* Whether only the GPU needs this tensor, when it runs the first `first_host_layer` layers (and the head, if
+/* Whether only the GPU holds this tensor, when it runs the first `first_host_layer` layers (and the head, if
  * that is all of them, and no prediction layer needs it). The host always keeps norms and routers, since it
  * computes experts too. */
 bool container_tensor_leaves_host(const container *file, const piece *tensor, uint32_t first_host_layer);
-/* As container_check_trunk, but does not touch such tensors. */
+/* As container_check_trunk, but does not bring such tensors into memory. */
 bool container_check_host_trunk(const container *file, uint32_t first_host_layer,
                                 const sluice_monitor *monitor, sluice_error *error);
 
@@ -71,6 +71,9 @@ bool container_check_host_trunk(const container *file, uint32_t first_host_layer
  * malloc and holds container_embedding_scratch() bytes. `token` is below the vocabulary size. */
 bool container_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
                              sluice_error *error);
+/* The same, but never from the mapping: for a tied embedding that has left the host. */
+bool container_read_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
+                                  sluice_error *error);
 size_t container_embedding_scratch(const container *file);
 
 /* ---- Slabs ---- */

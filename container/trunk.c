@@ -11,7 +11,8 @@ static bool is_on_demand(const container *file, const piece *tensor) {
 bool container_tensor_leaves_host(const container *file, const piece *tensor, uint32_t first_host_layer) {
     const model_desc *desc = container_description(file);
     if (tensor->layer == NO_LAYER)
-        return tensor->role == ROLE_HEAD && first_host_layer == desc->layer_count;
+        return tensor->role == (desc->tied_head ? ROLE_EMBEDDING : ROLE_HEAD) &&
+               first_host_layer == desc->layer_count;
     tensor_shape shape;
     return tensor->layer < first_host_layer && tensor_shape_of(desc, tensor->layer, tensor->role, &shape) &&
            shape.precision == PRECISION_TRUNK;
@@ -24,7 +25,8 @@ typedef struct {
 
 static bool is_used_on_host(const container *file, const piece *tensor, uint32_t first_host_layer) {
     bool is_hidden = !container_tensor(file, tensor->layer, tensor->role);
-    return !is_hidden && !container_tensor_leaves_host(file, tensor, first_host_layer);
+    return !is_hidden &&
+           (tensor->role == ROLE_EMBEDDING || !container_tensor_leaves_host(file, tensor, first_host_layer));
 }
 
 /* Goes through the tensors backwards, so that the largest, the embedding and the head, start first. */
@@ -36,9 +38,11 @@ static bool check_tensor(void *context, size_t index, sweep_worker *worker) {
     if (!is_used_on_host(file, tensor, check->first_host_layer))
         return true;
     const uint8_t *mapped = container_matrix(file, tensor->layer, tensor->role).data;
+    bool is_read =
+        is_on_demand(file, tensor) || container_tensor_leaves_host(file, tensor, check->first_host_layer);
     for (uint64_t done = 0; done < tensor->size; done += SWEEP_CHUNK) {
         size_t size = min_u64(SWEEP_CHUNK, tensor->size - done);
-        if (is_on_demand(file, tensor)) {
+        if (is_read) {
             if (!container_read(file, tensor->offset + done, worker->buffer, size, &worker->error))
                 return false;
             hash_stream_add(worker->hash, worker->buffer, size);
@@ -86,18 +90,22 @@ size_t container_embedding_scratch(const container *file) {
     return matrix_bytes(tensor->type, rows_per_read(tensor->type), tensor->columns);
 }
 
+bool container_read_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
+                                  sluice_error *error) {
+    const piece *tensor = container_tensor(file, NO_LAYER, ROLE_EMBEDDING);
+    matrix rows = {scratch, tensor->type, rows_per_read(tensor->type), tensor->columns};
+    size_t size = container_embedding_scratch(file);
+    if (!container_read(file, tensor->offset + (uint64_t)(token / rows.rows) * size, scratch, size, error))
+        return false;
+    matrix_read_row(&rows, token % rows.rows, values);
+    return true;
+}
+
 bool container_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
                              sluice_error *error) {
-    const piece *tensor = container_tensor(file, NO_LAYER, ROLE_EMBEDDING);
+    if (!container_description(file)->tied_head)
+        return container_read_embedding_row(file, token, scratch, values, error);
     matrix rows = container_matrix(file, NO_LAYER, ROLE_EMBEDDING);
-    if (is_on_demand(file, tensor)) {
-        size_t size = container_embedding_scratch(file);
-        rows.data = scratch;
-        rows.rows = rows_per_read(rows.type);
-        if (!container_read(file, tensor->offset + (uint64_t)(token / rows.rows) * size, scratch, size,
-                            error))
-            return false;
-    }
-    matrix_read_row(&rows, token % rows.rows, values);
+    matrix_read_row(&rows, token, values);
     return true;
 }

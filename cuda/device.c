@@ -10,6 +10,7 @@
 
 typedef struct {
     int handle, major, minor, multiprocessors, mode, unified, maps_host;
+    int watchdog, integrated, tcc, memory_khz, bus_bits;
 } properties;
 
 bool device_count(uint32_t *count, sluice_error *error) {
@@ -54,6 +55,17 @@ static bool has_tensor_cores(const gpu_facts *facts) {
     return facts->capability >= 70;
 }
 
+static void fill_facts(const properties *found, gpu_facts *facts) {
+    facts->capability = 10 * found->major + found->minor;
+    facts->has_tensor_cores = has_tensor_cores(facts);
+    facts->has_watchdog = found->watchdog;
+    facts->is_integrated = found->integrated;
+    facts->is_tcc = found->tcc;
+    /* Data moves on both edges of the clock. Integrated parts misreport the clock and the width. */
+    if (!found->integrated)
+        facts->memory_rate = 2000 * (uint64_t)found->memory_khz * (uint64_t)found->bus_bits / 8;
+}
+
 static cu_result query_properties(const cuda_driver *driver, uint32_t index, properties *found,
                                   gpu_facts *facts) {
     const struct {
@@ -66,6 +78,11 @@ static cu_result query_properties(const cuda_driver *driver, uint32_t index, pro
         {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, &found->mode},
         {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, &found->unified},
         {CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, &found->maps_host},
+        {CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT, &found->watchdog},
+        {CU_DEVICE_ATTRIBUTE_INTEGRATED, &found->integrated},
+        {CU_DEVICE_ATTRIBUTE_TCC_DRIVER, &found->tcc},
+        {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, &found->memory_khz},
+        {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, &found->bus_bits},
     };
     size_t memory = 0;
     cu_result result = driver->cuDeviceGet(&found->handle, index);
@@ -76,8 +93,7 @@ static cu_result query_properties(const cuda_driver *driver, uint32_t index, pro
     for (size_t i = 0; i < COUNT_OF(attributes) && result == CUDA_SUCCESS; i++)
         result = driver->cuDeviceGetAttribute(attributes[i].value, attributes[i].attribute, found->handle);
     facts->memory = memory;
-    facts->capability = 10 * found->major + found->minor;
-    facts->has_tensor_cores = has_tensor_cores(facts);
+    fill_facts(found, facts);
     return result;
 }
 

@@ -35,8 +35,13 @@ typedef struct CUgraphExec_st cu_executable;
     X(CUDA_ERROR_LAUNCH_FAILED, 719)                                                                         \
     X(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)                                                                \
     X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                          \
+    X(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT, 17)                                                           \
+    X(CU_DEVICE_ATTRIBUTE_INTEGRATED, 18)                                                                    \
     X(CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, 19)                                                           \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, 20)                                                                  \
+    X(CU_DEVICE_ATTRIBUTE_TCC_DRIVER, 35)                                                                    \
+    X(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)                                                             \
+    X(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)                                                       \
     X(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 41)                                                            \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                      \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                                      \

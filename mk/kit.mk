@@ -4,7 +4,8 @@
 
 KIT := $(BUILD)/sluice-cuda-kit.tar.gz
 KIT_FOLDER := $(BUILD)/tests/cuda/kit
-KIT_TESTS := $(addprefix $(KIT_FOLDER)/,$(notdir $(filter $(BUILD)/tests/cuda/%,$(C_TESTS))))
+# test_pcs needs the stand-in.
+KIT_TESTS := $(addprefix $(KIT_FOLDER)/,$(filter-out test_pcs,$(notdir $(filter $(BUILD)/tests/cuda/%,$(C_TESTS)))))
 KIT_TOOLS := $(KIT_FOLDER)/write_twin $(KIT_FOLDER)/time_requests
 KIT_PROGRAMS := $(KIT_FOLDER)/sluice $(KIT_TOOLS) $(KIT_TESTS)
 TEST_OBJECTS += $(call objects,$(wildcard tests/cuda/kit/*.c))

@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/checked.h"
 #include "base/json.h"
 #include "base/size.h"
 #include "sluice/devices.h"
@@ -15,8 +16,13 @@ static const cli_option options[] = {
 };
 
 typedef struct {
+    sluice_gpu gpu;
+    sluice_gpu_traits traits;
+} card;
+
+typedef struct {
     sluice_host host;
-    sluice_gpu *gpus;
+    card *gpus;
     uint32_t gpu_count;
     sluice_error why_none;
 } machine;
@@ -35,10 +41,15 @@ static json_t *words_json(const char *words) {
     return array;
 }
 
-static json_t *gpu_json(const sluice_gpu *gpu, uint32_t index) {
-    return json_pack("{s:i, s:s, s:i, s:I, s:I, s:s?}", "index", (int)index, "name", gpu->name, "capability",
-                     (int)gpu->capability, "memory", (json_int_t)gpu->memory, "free_memory",
-                     (json_int_t)gpu->free_memory, "problem", message_of(&gpu->problem));
+static json_t *gpu_json(const card *one, uint32_t index) {
+    const sluice_gpu *gpu = &one->gpu;
+    const sluice_gpu_traits *traits = &one->traits;
+    return json_pack("{s:i, s:s, s:i, s:I, s:I, s:s?, s:f, s:b, s:b, s:b, s:b}", "index", (int)index, "name",
+                     gpu->name, "capability", (int)gpu->capability, "memory", (json_int_t)gpu->memory,
+                     "free_memory", (json_int_t)gpu->free_memory, "problem", message_of(&gpu->problem),
+                     "memory_rate", traits->memory_rate, "tensor_cores", traits->has_tensor_cores, "display",
+                     traits->drives_display, "wddm", traits->is_under_wddm, "integrated",
+                     traits->is_integrated);
 }
 
 static json_t *machine_json(const machine *found) {
@@ -53,13 +64,35 @@ static json_t *machine_json(const machine *found) {
                      message_of(&found->why_none));
 }
 
-static void print_gpu(const sluice_gpu *gpu, unsigned index) {
+static void print_traits(const sluice_gpu_traits *traits) {
+    const struct {
+        bool applies;
+        const char *words;
+    } remarks[] = {
+        {!traits->has_tensor_cores, "has no tensor cores, so prompts are slower"},
+        {traits->is_integrated, "shares the host's memory, so --ram bounds both"},
+        {traits->drives_display && !traits->is_integrated,
+         "drives a display, so more of its memory is left free"},
+        {traits->is_under_wddm,
+         "is under WDDM, so more of its memory is left free and less RAM is page-locked"},
+    };
+    for (size_t i = 0; i < COUNT_OF(remarks); i++)
+        if (remarks[i].applies)
+            cli_print("          %s\n", remarks[i].words);
+}
+
+static void print_gpu(const card *one, unsigned index) {
+    const sluice_gpu *gpu = &one->gpu;
     cli_print("GPU %-6u%s, sm_%u, %s", index, gpu->name, (unsigned)gpu->capability,
               size_format(gpu->memory).text);
-    if (message_of(&gpu->problem))
+    if (message_of(&gpu->problem)) {
         cli_print("\n          %s\n", gpu->problem.message);
-    else
-        cli_print(", %s free\n", size_format(gpu->free_memory).text);
+        return;
+    }
+    if (one->traits.memory_rate > 0)
+        cli_print(" at %.0f GB/s", one->traits.memory_rate / 1e9);
+    cli_print(", %s free\n", size_format(gpu->free_memory).text);
+    print_traits(&one->traits);
 }
 
 static void print_machine(const machine *found) {
@@ -86,8 +119,10 @@ static bool devices(const void *parsed, sluice_error *error) {
         return fail_memory(error);
     for (uint32_t i = 0; i < found.gpu_count; i++) {
         sluice_error problem;
-        if (!sluice_describe_gpu(i, &found.gpus[i], &problem))
-            found.gpus[i] = (sluice_gpu){.name = "unknown", .problem = problem};
+        card *one = &found.gpus[i];
+        if (!sluice_describe_gpu_traits(i, &one->traits, &problem) ||
+            !sluice_describe_gpu(i, &one->gpu, &problem))
+            one->gpu = (sluice_gpu){.name = "unknown", .problem = problem};
     }
 
     bool ok = true;

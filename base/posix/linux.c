@@ -132,6 +132,11 @@ unsigned os_usable_cores(void) {
     return procfs_cores("", allowed, count);
 }
 
+/* WSL's way to the GPUs, which a container that uses them has too. */
+bool os_has_wddm(void) {
+    return os_path_kind("/dev/dxg") != OS_MISSING;
+}
+
 bool os_cpu_has(os_cpu_feature feature) {
 #ifdef __aarch64__
     return feature == OS_ARM_DOTPROD ? getauxval(AT_HWCAP) & HWCAP_ASIMDDP

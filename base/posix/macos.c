@@ -132,6 +132,10 @@ unsigned os_usable_cores(void) {
     return (unsigned)max_u64(1, fastest ? fastest : setting("hw.physicalcpu"));
 }
 
+bool os_has_wddm(void) {
+    return false;
+}
+
 bool os_cpu_has(os_cpu_feature feature) {
     return setting(feature == OS_ARM_DOTPROD ? "hw.optional.arm.FEAT_DotProd" : "hw.optional.arm.FEAT_I8MM");
 }

@@ -52,6 +52,10 @@ unsigned os_usable_cores(void) {
     return (unsigned)max_u64(1, min_u64(cores, quota_cores(logical)));
 }
 
+bool os_has_wddm(void) {
+    return true;
+}
+
 bool os_cpu_has(os_cpu_feature feature) {
     /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE. */
     static const DWORD numbers[] = {[OS_ARM_DOTPROD] = 43, [OS_ARM_I8MM] = 66};

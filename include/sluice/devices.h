@@ -30,4 +30,15 @@ SLUICE_API uint32_t sluice_count_gpus(sluice_error *error);
  * reason in `problem`. */
 SLUICE_API bool sluice_describe_gpu(uint32_t index, sluice_gpu *gpu, sluice_error *error);
 
+typedef struct {
+    double memory_rate; /* the peak in bytes a second, by the bus's width and clock; 0 if unknown */
+    bool has_tensor_cores;
+    bool drives_display;
+    bool is_under_wddm; /* Windows manages its memory, also under WSL; a display then goes unnoticed */
+    bool is_integrated; /* its memory is the host's, and counts against sluice_options.ram */
+} sluice_gpu_traits;
+
+/* What kind of card it is. Does not open it. */
+SLUICE_API bool sluice_describe_gpu_traits(uint32_t index, sluice_gpu_traits *traits, sluice_error *error);
+
 #endif

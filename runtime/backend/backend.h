@@ -17,9 +17,13 @@ typedef struct gpu_recording gpu_recording;
 typedef struct {
     char name[128];
     uint64_t memory;
-    uint32_t capability; /* 86 for sm_86 */
+    uint32_t capability;  /* 86 for sm_86 */
+    uint64_t memory_rate; /* the peak, in bytes a second; 0 if unknown */
     bool has_tensor_cores;
-    char problem[160]; /* why it cannot be used, or empty */
+    bool has_watchdog;  /* its kernels have a time limit, as on a card that drives a display */
+    bool is_integrated; /* its memory is the host's */
+    bool is_tcc;        /* Windows leaves it to NVIDIA's compute driver */
+    char problem[160];  /* why it cannot be used, or empty */
 } gpu_facts;
 
 /* Each runs its work in order, and beside the other's. */

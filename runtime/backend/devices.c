@@ -111,3 +111,20 @@ bool sluice_describe_gpu(uint32_t index, sluice_gpu *gpu, sluice_error *error) {
     backend_unload(&backend);
     return ok;
 }
+
+bool sluice_describe_gpu_traits(uint32_t index, sluice_gpu_traits *traits, sluice_error *error) {
+    loaded_backend backend;
+    gpu_facts facts;
+    bool ok = backend_load(&backend, error) && backend.table->describe(index, &facts, error);
+    backend_unload(&backend);
+    if (!ok)
+        return false;
+    /* WDDM has a watchdog on every card. */
+    bool wddm = is_under_wddm(&facts);
+    *traits = (sluice_gpu_traits){.memory_rate = (double)facts.memory_rate,
+                                  .has_tensor_cores = facts.has_tensor_cores,
+                                  .drives_display = facts.has_watchdog && !wddm,
+                                  .is_under_wddm = wddm,
+                                  .is_integrated = facts.is_integrated};
+    return true;
+}

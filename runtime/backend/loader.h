@@ -19,4 +19,9 @@ bool backend_is_of_no_use(void);
 /* After its devices are closed. Accepts all zeros. */
 void backend_unload(loaded_backend *backend);
 
+/* Such a card never refuses memory, but pages it out to RAM, and it can lock only part of RAM. */
+static inline bool is_under_wddm(const gpu_facts *facts) {
+    return os_has_wddm() && !facts->is_tcc;
+}
+
 #endif

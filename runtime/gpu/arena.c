@@ -2,9 +2,7 @@
 #include "base/size.h"
 #include "runtime/gpu/pass.h"
 
-/* The driver allocates too, for graphs and launches, and so does a desktop. */
-#define MAX_RESERVE (384 * MIB)
-enum { RESERVE_SHARE = 16, ALLOCATION_ATTEMPTS = 12 };
+enum { ALLOCATION_ATTEMPTS = 12 };
 enum { MIN_PASS_ROWS = 32, USUAL_PASS_ROWS = 4096, SCRATCH_SHARE = 8 };
 
 typedef struct {
@@ -31,6 +29,7 @@ static uint64_t cache_at_the_end(const gpu_tier *gpu, uint32_t rows) {
 /* Gives the first card `layers` layers, and returns the least memory that it needs for them. */
 static needs place_layers(gpu_tier *gpu, uint32_t layers) {
     gpu->share.layers = layers;
+    weights_count_taken(gpu);
     gpu->graph_bytes = graph_scratch_bytes(gpu);
     needs parts = {.trunk = weights_bytes(gpu) + tables_bytes(gpu),
                    .cache = cache_at_the_end(gpu, MIN_PASS_ROWS),
@@ -40,14 +39,15 @@ static needs place_layers(gpu_tier *gpu, uint32_t layers) {
 }
 
 static uint64_t allowance(const gpu_tier *gpu, const card *one) {
-    uint64_t spare = one->free_bytes - min_u64(one->free_bytes / RESERVE_SHARE, MAX_RESERVE);
-    return gpu->options.vram ? min_u64(gpu->options.vram, spare) : spare;
+    uint64_t spare = card_spare_bytes(gpu, one);
+    uint64_t bytes = gpu->options.vram ? min_u64(gpu->options.vram, spare) : spare;
+    return bytes - bytes % DEVICE_ALIGNMENT;
 }
 
 /* Free memory can be in pieces, or gone by now, so it settles for less. */
 static bool allocate(gpu_tier *gpu, card *one, uint64_t useful, sluice_error *error) {
     uint64_t wanted = min_u64(useful, allowance(gpu, one)), bytes = wanted;
-    if (wanted < useful && wanted < gpu->options.vram)
+    if (wanted < useful && card_spare_bytes(gpu, one) < gpu->options.vram)
         note(gpu->options.monitor, "GPU %u can spare only %s of the %s that --vram allows", one->index,
              size_format(wanted).text, size_format(gpu->options.vram).text);
     for (int attempt = 0; !one->arena && attempt < ALLOCATION_ATTEMPTS; attempt++, bytes -= bytes / 8) {
@@ -62,7 +62,14 @@ static bool allocate(gpu_tier *gpu, card *one, uint64_t useful, sluice_error *er
                     "GPU %u refused even %s of memory; close other programs that use it", one->index,
                     size_format(one->arena_bytes).text);
     gpu->share.vram += one->arena_bytes;
+    gpu->share.vram_in_ram += one->facts.is_integrated ? one->arena_bytes : 0;
     return true;
+}
+
+static const char *way_to_more(const gpu_tier *gpu, const card *one) {
+    if (gpu->options.vram && gpu->options.vram <= card_spare_bytes(gpu, one))
+        return "Raise --vram";
+    return one->facts.is_integrated ? "Raise --ram, which it shares" : "Close other programs that use it";
 }
 
 static bool refuse(const gpu_tier *gpu, needs parts, sluice_error *error) {
@@ -73,8 +80,7 @@ static bool refuse(const gpu_tier *gpu, needs parts, sluice_error *error) {
         "scratch %s. %s, lower --ctx, or use --gpu off",
         size_format(sum_of(parts)).text, first->index, size_format(first->arena_bytes).text,
         size_format(parts.trunk).text, gpu->options.context, size_format(parts.cache).text,
-        size_format(parts.scratch).text,
-        gpu->options.vram ? "Raise --vram" : "Close other programs that use it");
+        size_format(parts.scratch).text, way_to_more(gpu, first));
 }
 
 static uint64_t expert_bytes(const gpu_tier *gpu) {
@@ -94,6 +100,18 @@ static bool layers_fit(gpu_tier *gpu, uint32_t layers) {
         parts.scratch = max_u64(parts.scratch, gpu->graph_bytes + usual);
     }
     return sum_of(parts) <= bytes;
+}
+
+/* An integrated GPU has only what the host can do without, which falls with each layer that stays there. */
+static uint32_t layers_in_shared_ram(gpu_tier *gpu, uint32_t layers) {
+    card *first = &gpu->cards[0];
+    for (; layers > 1; layers--) {
+        place_layers(gpu, layers);
+        first->arena_bytes = allowance(gpu, first);
+        if (layers_fit(gpu, layers))
+            break;
+    }
+    return layers;
 }
 
 static bool fit_layers(gpu_tier *gpu, const gpu_support *supported, sluice_error *error) {
@@ -143,8 +161,9 @@ bool arena_divide(gpu_tier *gpu, sluice_error *error) {
     if (!supported.layers)
         return fail(error, SLUICE_E_DEVICE, "the GPU lacks %s of this model's %s; use --gpu off",
                     supported.lack, supported.of_head ? "head" : "first layer");
-    if (!allocate(gpu, first, useful_bytes(gpu, supported.layers), error) ||
-        !fit_layers(gpu, &supported, error))
+    uint32_t layers =
+        first->facts.is_integrated ? layers_in_shared_ram(gpu, supported.layers) : supported.layers;
+    if (!allocate(gpu, first, useful_bytes(gpu, layers), error) || !fit_layers(gpu, &supported, error))
         return false;
     gpu->tables = first->arena + weights_bytes(gpu);
     gpu->graph_scratch = gpu->tables + tables_bytes(gpu);

@@ -1,9 +1,18 @@
-/* Which devices to use. Under `auto` that is all that will do, the roomiest first. */
+/* Which devices to use, and what each can spare. Under `auto` that is all that will do, the roomiest first.
+ */
 #include <stdio.h>
 #include <string.h>
 
 #include "base/buffer.h"
 #include "runtime/gpu/state.h"
+
+/* The driver allocates too, for graphs and launches. A desktop needs more, and grows with every window. */
+#define MAX_RESERVE (384 * MIB)
+#define MAX_DESKTOP_RESERVE GIB
+enum { RESERVE_SHARE = 16, DESKTOP_RESERVE_SHARE = 4 };
+
+/* WDDM lets all programs together lock about half of RAM. */
+enum { WDDM_LOCKED_PERCENT = 40 };
 
 bool gpu_is_auto(const char *devices) {
     return !devices || string_equal_ignoring_case(devices, "auto");
@@ -97,4 +106,26 @@ void cards_keep(gpu_tier *gpu, uint32_t count) {
             gpu->api->close(last->device);
     }
     name_cards(gpu);
+}
+
+/* The driver's count of free memory is of no use here, since it takes the file cache for used. */
+static uint64_t spare_ram(const gpu_tier *gpu) {
+    uint64_t host_trunk = container_totals_of(gpu->file).resident - gpu->share.trunk_taken;
+    return saturating_sub(gpu->options.shared_ram, host_trunk + gpu->share.host_bytes);
+}
+
+/* WDDM does not refuse an allocation that is too large. It moves pages to RAM, which is many times slower. */
+uint64_t card_spare_bytes(const gpu_tier *gpu, const card *one) {
+    if (one->facts.is_integrated)
+        return min_u64(spare_ram(gpu), one->facts.memory);
+    if (one->facts.has_watchdog || is_under_wddm(&one->facts))
+        return one->free_bytes - min_u64(one->free_bytes / DESKTOP_RESERVE_SHARE, MAX_DESKTOP_RESERVE);
+    return one->free_bytes - min_u64(one->free_bytes / RESERVE_SHARE, MAX_RESERVE);
+}
+
+uint64_t cards_lock_limit(const gpu_tier *gpu) {
+    for (const card *one = gpu->cards; one < gpu->cards + gpu->card_count; one++)
+        if (is_under_wddm(&one->facts))
+            return os_memory_now().total / 100 * WDDM_LOCKED_PERCENT;
+    return 0;
 }

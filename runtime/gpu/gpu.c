@@ -41,18 +41,6 @@ static bool bind_weights(gpu_tier *gpu, sluice_error *error) {
     return gpu->weights || fail_memory(error);
 }
 
-static void count_trunk(gpu_tier *gpu) {
-    size_t count;
-    const piece *pieces = container_pieces(gpu->file, &count);
-    for (const piece *tensor = pieces; tensor < pieces + count && tensor->kind == PIECE_TENSOR; tensor++) {
-        if (!container_tensor_leaves_host(gpu->file, tensor, gpu->share.layers))
-            continue;
-        gpu->share.trunk_taken += tensor->size;
-        gpu->share.trunk_prefix =
-            max_u64(gpu->share.trunk_prefix, tensor->offset + tensor->size - pieces->offset);
-    }
-}
-
 static bool lock_pages(void *context, void *pages, uint64_t bytes) {
     const gpu_tier *gpu = context;
     return gpu->api->lock_pages(first_device(gpu), pages, bytes);
@@ -88,9 +76,8 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
         gpu_close(gpu);
         return NULL;
     }
-    count_trunk(gpu);
-    gpu->for_store =
-        (store_gpu){gpu->share.layers, gpu->card_count, .locker = {lock_pages, unlock_pages, gpu}};
+    gpu->for_store = (store_gpu){gpu->share.layers, gpu->card_count, .shares_ram = gpu->share.vram_in_ram > 0,
+                                 .locker = {lock_pages, unlock_pages, gpu, cards_lock_limit(gpu)}};
     for (uint32_t i = 0; i < gpu->card_count; i++)
         gpu->for_store.slots[i] = vram_first_slots(gpu, i);
     return gpu;

@@ -12,6 +12,7 @@ extern const executor_type GPU_EXECUTOR;
 typedef struct {
     const char *devices; /* as sluice_options.gpu, but not "off" */
     uint64_t vram;
+    uint64_t shared_ram; /* what --ram has for the trunk, the driver and an integrated GPU */
     uint32_t context;
     const sluice_monitor *monitor; /* outlives the tier */
 } gpu_options;
@@ -34,6 +35,7 @@ typedef struct {
     const char *names; /* lives as long as the tier */
     uint32_t layers;   /* where its stage ends */
     uint64_t vram;
+    uint64_t vram_in_ram;  /* the part on an integrated GPU */
     uint64_t trunk_prefix; /* the bytes at the trunk's start that the GPU computes with */
     uint64_t trunk_taken;  /* those of them that the host need not hold */
     uint64_t host_bytes;   /* of the driver and of the buffers shared with it */

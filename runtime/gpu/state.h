@@ -7,7 +7,7 @@
  * room from the experts only while they need it.
  *
  *   gpu.c        opening and closing
- *   cards.c      which devices to use
+ *   cards.c      which devices to use, and what each can spare
  *   support.c    which layers they can run
  *   arena.c      dividing their memory
  *   weights.c    uploading the trunk
@@ -182,6 +182,11 @@ static inline bool finish_queue(const gpu_tier *gpu, gpu_device *device, gpu_que
 bool cards_open(gpu_tier *gpu, sluice_error *error);
 /* Closes all but the first so many. */
 void cards_keep(gpu_tier *gpu, uint32_t count);
+/* What a card can give to its arena. For an integrated one that depends on the layers that have left the
+ * host. */
+uint64_t card_spare_bytes(const gpu_tier *gpu, const card *one);
+/* For page_locker.limit. */
+uint64_t cards_lock_limit(const gpu_tier *gpu);
 
 /* support.c */
 
@@ -208,6 +213,8 @@ bool arena_allows(const gpu_tier *gpu, uint32_t rows, uint64_t cache_bytes, uint
 /* Whether the first card needs the tensor. */
 bool weights_include(const gpu_tier *gpu, const piece *tensor);
 uint64_t weights_bytes(const gpu_tier *gpu);
+/* Fills in the share's `trunk_taken` and `trunk_prefix`. */
+void weights_count_taken(gpu_tier *gpu);
 bool weights_upload(gpu_tier *gpu, sluice_error *error);
 
 /* vram.c */

@@ -22,6 +22,19 @@ uint64_t weights_bytes(const gpu_tier *gpu) {
     return bytes;
 }
 
+void weights_count_taken(gpu_tier *gpu) {
+    size_t count;
+    const piece *pieces = container_pieces(gpu->file, &count);
+    gpu->share.trunk_taken = gpu->share.trunk_prefix = 0;
+    for (const piece *tensor = pieces; tensor < pieces + count && tensor->kind == PIECE_TENSOR; tensor++) {
+        if (!container_tensor_leaves_host(gpu->file, tensor, gpu->share.layers))
+            continue;
+        gpu->share.trunk_taken += tensor->size;
+        gpu->share.trunk_prefix =
+            max_u64(gpu->share.trunk_prefix, tensor->offset + tensor->size - pieces->offset);
+    }
+}
+
 typedef struct {
     gpu_tier *gpu;
     hash_stream *hash;

@@ -15,6 +15,7 @@ typedef struct {
     const model_program *program;
     stage stages[MAX_STAGES];
     uint32_t stage_count;
+    bool head_is_on_device; /* so the host does not hold a tied embedding, and reads its rows from the file */
 } pipeline;
 
 /* The first layer that no stage has yet. */

@@ -1,5 +1,6 @@
 #include "runtime/session/budget.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/os.h"
@@ -12,6 +13,10 @@ enum {
     /* Every pass reads the experts that the cache lacks, so streaming wants few passes. So does a GPU. */
     STREAMED_BATCH = 4096,
     RESIDENT_BATCH = 1024,
+    /* Beside an integrated GPU, the host keeps the scratch of this many rows, and slots for the misses of
+       this many layers. */
+    HOST_ROWS = 256,
+    HOST_LAYERS = 4,
 };
 
 /* Code, libraries, stacks and small buffers; then the tokenizer, the sampler and the slab table. */
@@ -61,18 +66,22 @@ static uint64_t decoding_scratch(const pipeline *model, const budget_request *re
 static uint64_t least_ram(const pipeline *model, const budget_request *request, memory_budget *budget) {
     budget->full_session = sessions_bytes(model, request, budget->context, budget->context);
     budget->scratch = decoding_scratch(model, request, budget->context);
-    return budget->program + budget->trunk + budget->full_session + budget->scratch + request->least_experts;
+    return budget->program + budget->trunk + request->gpu.vram_in_ram + budget->full_session +
+           budget->scratch + request->least_experts;
 }
 
 static bool refuse(const budget_request *request, const sluice_options *options, const memory_budget *budget,
                    uint64_t needed, sluice_error *error) {
+    char gpu[64] = "";
+    if (request->gpu.vram_in_ram)
+        snprintf(gpu, sizeof gpu, " + integrated GPU %s", size_format(request->gpu.vram_in_ram).text);
     return fail(error, SLUICE_E_MEMORY,
                 "needs %s of memory, but %s %s: trunk %s + KV cache for %u tokens %s + scratch %s + "
-                "expert slots %s + program %s. %s, %sor convert with a smaller --trunk",
+                "expert slots %s + program %s%s. %s, %sor convert with a smaller --trunk",
                 size_format(needed).text, options->ram ? "--ram allows" : "this machine can spare",
                 size_format(budget->ram).text, size_format(budget->trunk).text, budget->context,
                 size_format(budget->full_session).text, size_format(budget->scratch).text,
-                size_format(request->least_experts).text, size_format(budget->program).text,
+                size_format(request->least_experts).text, size_format(budget->program).text, gpu,
                 options->ram ? "Raise --ram" : "Close other programs",
                 budget->context > MIN_CONTEXT ? "lower --ctx, " : "");
 }
@@ -86,7 +95,7 @@ bool budget_begin(const model_desc *desc, const sluice_options *options, memory_
         return fail(error, SLUICE_E_CONTEXT,
                     "--ctx %u is more than the %u tokens that the model was made for", options->context,
                     desc->context);
-    *budget = (memory_budget){0};
+    *budget = (memory_budget){.ram = options->ram ? options->ram : spare_memory()};
     budget->threads = options->threads ? options->threads : (uint32_t)min_u64(os_usable_cores(), MAX_THREADS);
     budget->context = options->context ? options->context : (uint32_t)min_u64(desc->context, USUAL_CONTEXT);
     budget->wanted_context = budget->context;
@@ -98,9 +107,29 @@ static uint64_t program_bytes(const budget_request *request, uint32_t threads) {
            request->totals.slab_count * BYTES_PER_SLAB + request->gpu.host_bytes;
 }
 
+static uint64_t shared_ram(cpu_executor *cpu, const budget_request *request, const sluice_options *options,
+                           const memory_budget *budget) {
+    pipeline on_cpu = {.program = cpu->program};
+    pipeline_add(&on_cpu, &CPU_EXECUTOR, cpu, cpu->program->layer_count);
+    uint32_t context = budget->context;
+    uint64_t slots = min_u64((uint64_t)HOST_LAYERS * cpu->program->max_top_k, request->totals.slab_count);
+    uint64_t host = program_bytes(request, budget->threads) + options->reserved +
+                    sessions_bytes(&on_cpu, request, context, context) +
+                    pass_bytes(&on_cpu, (batch_size){(uint32_t)min_u64(HOST_ROWS, context), context}) +
+                    slots * request->totals.slab;
+    return saturating_sub(budget->ram, host);
+}
+
+gpu_options budget_gpu_options(cpu_executor *cpu, const budget_request *request,
+                               const sluice_options *options, const memory_budget *budget) {
+    return (gpu_options){.devices = options->gpu,
+                         .vram = options->vram,
+                         .shared_ram = shared_ram(cpu, request, options, budget),
+                         .context = budget->context};
+}
+
 bool budget_divide(const pipeline *model, const budget_request *request, const sluice_options *options,
                    memory_budget *budget, sluice_error *error) {
-    budget->ram = options->ram ? options->ram : spare_memory();
     budget->trunk = request->totals.resident - request->gpu.trunk_taken;
     budget->program = program_bytes(request, budget->threads) + options->reserved;
     while (least_ram(model, request, budget) > budget->ram && !options->context &&
@@ -110,7 +139,7 @@ bool budget_divide(const pipeline *model, const budget_request *request, const s
     if (needed > budget->ram)
         return refuse(request, options, budget, needed, error);
 
-    budget->room = budget->ram - budget->program - budget->trunk;
+    budget->room = budget->ram - budget->program - budget->trunk - request->gpu.vram_in_ram;
     budget->experts = budget->room - sessions_bytes(model, request, budget->context, 1) -
                       decoding_scratch(model, request, 1);
     bool resident =

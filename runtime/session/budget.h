@@ -21,10 +21,11 @@ typedef struct {
 
 typedef struct {
     uint64_t ram;
-    uint64_t program, trunk, room; /* their sum is `ram`; the program includes the tokenizer */
-    uint64_t full_session;         /* of the room, when the context is full */
-    uint64_t scratch;              /* of the room, while decoding at the end of the context */
-    uint64_t experts;              /* the cache's share while a session is still short */
+    uint64_t program, trunk,
+        room;              /* with an integrated GPU's share, `ram`; the program includes the tokenizer */
+    uint64_t full_session; /* of the room, when the context is full */
+    uint64_t scratch;      /* of the room, while decoding at the end of the context */
+    uint64_t experts;      /* the cache's share while a session is still short */
     uint32_t context, batch, threads;
     uint32_t wanted_context; /* above `context` when that was left open and memory cut it down */
 } memory_budget;
@@ -32,9 +33,12 @@ typedef struct {
 /* What this machine can spare at the moment. */
 uint64_t spare_memory(void);
 
-/* The threads and the context that `options` ask for, before memory has its say. */
+/* The memory, threads and context that `options` ask for, before memory has its say. */
 bool budget_begin(const model_desc *desc, const sluice_options *options, memory_budget *budget,
                   sluice_error *error);
+/* What to ask of a GPU, between these two calls. The caller adds a monitor. */
+gpu_options budget_gpu_options(cpu_executor *cpu, const budget_request *request,
+                               const sluice_options *options, const memory_budget *budget);
 /* Settles the rest. What cannot fit is SLUICE_E_MEMORY, with the sum. */
 bool budget_divide(const pipeline *model, const budget_request *request, const sluice_options *options,
                    memory_budget *budget, sluice_error *error);

@@ -11,14 +11,25 @@
 
 #define LOCK_STEP (4 * MIB)
 
+static budget_request request_of(const sluice_model *model) {
+    budget_request request = {.desc = container_description(model->file),
+                              .totals = container_totals_of(model->file),
+                              .least_experts = store_minimum_budget(model->file),
+                              .gpu = gpu_share_of(model->gpu)};
+    for (; request.predictor_count < model->predictor_count; request.predictor_count++)
+        request.predictors[request.predictor_count] = &model->predictors[request.predictor_count].pipeline;
+    return request;
+}
+
 static bool open_gpu(sluice_model *model, const sluice_options *options, sluice_error *error) {
     if (options->gpu && string_equal_ignoring_case(options->gpu, "off"))
         return true;
-    gpu_options settings = {.devices = options->gpu,
-                            .vram = options->vram,
-                            .context = model->budget.context,
-                            .monitor = &model->monitor};
+    budget_request request = request_of(model);
+    gpu_options settings = budget_gpu_options(&model->cpu, &request, options, &model->budget);
+    settings.monitor = &model->monitor;
     model->gpu = gpu_open(model->file, &model->cpu, &settings, error);
+    if (model->gpu && model->predictor_count)
+        note(&model->monitor, "the prediction layers run on the CPU");
     return model->gpu;
 }
 
@@ -31,21 +42,18 @@ static bool build_pipeline(sluice_model *model, const sluice_options *options, s
     if (!model->program)
         return fail_memory(error);
     model->cpu = cpu_plan(model->program, model->budget.threads);
-    if (!open_gpu(model, options, error))
+    if (!predictors_open(model, error) || !open_gpu(model, options, error))
         return false;
-    model->pipeline = (pipeline){.program = model->program};
-    pipeline_add(&model->pipeline, &GPU_EXECUTOR, model->gpu, gpu_share_of(model->gpu).layers);
+    uint32_t gpu_layers = gpu_share_of(model->gpu).layers;
+    model->pipeline =
+        (pipeline){.program = model->program, .head_is_on_device = gpu_layers == desc->layer_count};
+    pipeline_add(&model->pipeline, &GPU_EXECUTOR, model->gpu, gpu_layers);
     pipeline_add(&model->pipeline, &CPU_EXECUTOR, &model->cpu, model->program->layer_count);
-    return predictors_open(model, error);
+    return true;
 }
 
 static bool plan_memory(sluice_model *model, const sluice_options *options, sluice_error *error) {
-    budget_request request = {.desc = container_description(model->file),
-                              .totals = container_totals_of(model->file),
-                              .least_experts = store_minimum_budget(model->file),
-                              .gpu = gpu_share_of(model->gpu)};
-    for (; request.predictor_count < model->predictor_count; request.predictor_count++)
-        request.predictors[request.predictor_count] = &model->predictors[request.predictor_count].pipeline;
+    budget_request request = request_of(model);
     if (!budget_divide(&model->pipeline, &request, options, &model->budget, error))
         return fail_in(error, "%s", container_path(model->file));
     bool is_enough = options->enough_context && model->budget.context >= options->enough_context;

@@ -17,8 +17,6 @@ bool predictors_open(sluice_model *model, sluice_error *error) {
         *one = (predictor){program, {.program = program}, {.layout = &program->layout}};
         pipeline_add(&one->pipeline, &CPU_EXECUTOR, &model->cpu, program->layer_count);
     }
-    if (model->gpu && model->predictor_count)
-        note(&model->monitor, "the prediction layers run on the CPU");
     return true;
 }
 

@@ -10,20 +10,29 @@ static uint32_t locked_run(const slot_pool *pool) {
     return (uint32_t)max_u64(min_u64(LOCKED_RUN_BYTES, pool->size / MIN_LOCKED_RUNS) / pool->slot_bytes, 1);
 }
 
-bool pool_lock(slot_pool *pool, const page_locker *locker, uint32_t slots) {
-    pool->locker = locker;
-    for (uint32_t run = locked_run(pool); pool->locked + run <= slots; pool->locked += run)
-        if (!locker->lock(locker->context, pool_slot(pool, pool->locked), run * pool->slot_bytes))
-            return false;
-    return true;
-}
-
 /* Unlocks slots before their memory is freed: a GPU would otherwise keep reading the old pages. */
 static void unlock_beyond(slot_pool *pool, uint32_t slots) {
     while (pool->locked > slots) {
         pool->locked -= locked_run(pool);
         pool->locker->unlock(pool->locker->context, pool_slot(pool, pool->locked));
     }
+}
+
+/* The share of the locked slots that a driver with a limit gets back after a refusal. */
+enum { RETURNED_SHARE = 8 };
+
+bool pool_lock(slot_pool *pool, const page_locker *locker, uint32_t slots) {
+    pool->locker = locker;
+    for (uint32_t run = locked_run(pool); pool->locked + run <= slots; pool->locked += run) {
+        if (locker->limit && (pool->locked + run) * pool->slot_bytes > locker->limit)
+            return false;
+        if (locker->lock(locker->context, pool_slot(pool, pool->locked), run * pool->slot_bytes))
+            continue;
+        if (locker->limit)
+            unlock_beyond(pool, pool->locked - (uint32_t)ceil_div(pool->locked, RETURNED_SHARE));
+        return false;
+    }
+    return true;
 }
 
 bool pool_reserve(slot_pool *pool, uint32_t slots, uint64_t slot_bytes) {

@@ -33,7 +33,8 @@ bool pool_commit(slot_pool *pool, uint32_t slot);
  * is none. */
 bool pool_prefault(slot_pool *pool, uint32_t first, uint32_t end, os_mutex *lock);
 
-/* Page-locks the first `slots` slots, in whole runs, as far as the locker allows. False after a refusal. */
+/* Page-locks the first `slots` slots, in whole runs, as far as the locker allows. False after a refusal, or
+ * at its limit. */
 bool pool_lock(slot_pool *pool, const page_locker *locker, uint32_t slots);
 
 /* Frees the memory of all but the first `slots` slots. False while pool_prefault may be touching it. */

@@ -16,6 +16,9 @@ typedef struct {
     bool (*lock)(void *context, void *pages, uint64_t bytes);
     void (*unlock)(void *context, void *pages);
     void *context;
+    /* 0, or the most bytes to lock. A driver with a limit also needs lockable memory for itself, so some is
+     * given back after a refusal. */
+    uint64_t limit;
 } page_locker;
 
 enum { MAX_DEVICES = 16 };
@@ -25,8 +28,14 @@ typedef struct {
     uint32_t layers; /* how many of the first layers run on GPUs */
     uint32_t device_count;
     uint32_t slots[MAX_DEVICES]; /* how many slabs each device has room for at the start */
+    bool shares_ram;             /* so an expert in VRAM must not have a copy in RAM */
     page_locker locker;
 } store_gpu;
+
+/* With room for every expert, a duplicate in RAM saves reading one again after VRAM evicts it. */
+static inline bool store_duplicates_vram(const store_gpu *gpu, bool vram_holds_all, bool ram_holds_all) {
+    return ram_holds_all && !vram_holds_all && !gpu->shares_ram;
+}
 
 typedef struct {
     sluice_io io;

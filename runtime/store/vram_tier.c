@@ -69,8 +69,8 @@ static bool rank_vram_last(store *self) {
     }
     memcpy(self->ranking + others, last, last_count * sizeof *last);
     free(last);
-    /* With room to spare, a duplicate in RAM saves reading an expert again after VRAM evicts it. */
-    self->duplicates_vram = others > 0 && self->options.budget >= self->slab_count * self->slab_bytes;
+    bool ram_holds_all = self->options.budget >= self->slab_count * self->slab_bytes;
+    self->duplicates_vram = store_duplicates_vram(self->options.gpu, others == 0, ram_holds_all);
     self->host_slabs = self->duplicates_vram ? self->slab_count : others;
     return true;
 }

@@ -30,10 +30,37 @@ def test_the_first_gpu_passes_its_probe(gpu):
 
 def test_each_gpu_is_listed_with_its_memory_or_its_problem(gpu):
     lines = gpu("devices", env={"STANDIN_DEVICES": "8G:86,11G:61,24G:121"}).stdout.splitlines()
-    assert lines[-4] == "GPU 0     Stand-in 0, sm_86, 8.00 GiB, 8.00 GiB free"
+    assert lines[-4] == "GPU 0     Stand-in 0, sm_86, 8.00 GiB at 360 GB/s, 8.00 GiB free"
     assert lines[-3] == "GPU 1     Stand-in 1, sm_61, 11.0 GiB"
     assert "it is sm_61, and Sluice needs sm_75" in lines[-2]
-    assert lines[-1] == "GPU 2     Stand-in 2, sm_121, 24.0 GiB, 24.0 GiB free"
+    assert lines[-1] == "GPU 2     Stand-in 2, sm_121, 24.0 GiB at 360 GB/s, 24.0 GiB free"
+
+
+@pytest.mark.parametrize(
+    ("model", "capability", "expected"),
+    [
+        ("NVIDIA GeForce GTX 1660 SUPER", 75, False),
+        ("NVIDIA GeForce MX550", 75, False),
+        ("NVIDIA T400 4GB", 75, False),
+        ("Quadro T2000 with Max-Q Design", 75, False),
+        ("Tesla T4", 75, True),
+        ("Quadro RTX 4000", 75, True),
+        ("NVIDIA GeForce RTX 2060", 75, True),
+        ("Jetson T5000", 120, True),
+    ],
+)
+def test_only_the_name_tells_a_turing_card_without_tensor_cores(gpu, model, capability, expected):
+    env = {"STANDIN_MODEL": model, "STANDIN_DEVICES": f"1G:{capability}"}
+    assert gpu.json("devices", env=env)["gpus"][0]["tensor_cores"] == expected
+    assert ("has no tensor cores" not in gpu("devices", env=env).stdout) == expected
+
+
+def test_a_display_and_shared_memory_are_shown(gpu):
+    env = {"STANDIN_DEVICES": "1G,1G:86:display,1G:121:integrated"}
+    traits = [(one["display"], one["integrated"], one["memory_rate"]) for one in gpu.json("devices", env=env)["gpus"]]
+    assert traits == [(False, False, 360.048e9), (True, False, 360.048e9), (False, True, 0)]
+    lines = gpu("devices", env=env).stdout.splitlines()
+    assert "drives a display" in lines[-3] and "shares the host's memory" in lines[-1]
 
 
 @pytest.mark.parametrize(

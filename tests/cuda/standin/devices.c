@@ -15,6 +15,11 @@ static bool initialized;
 static _Thread_local cu_context *stack[8];
 static _Thread_local size_t depth;
 
+static bool has_trait(const char *text, const char *trait) {
+    const char *found = strstr(text, trait);
+    return found && found < text + strcspn(text, ",");
+}
+
 static const char *read_device(const char *text) {
     require(device_count < MAX_DEVICES, "STANDIN_DEVICES lists too many");
     cu_context *device = &devices[device_count];
@@ -25,6 +30,9 @@ static const char *read_device(const char *text) {
     require(size_parse(size, &device->memory, NULL), "STANDIN_DEVICES has no size in '%s'", text);
     if (text[length] == ':')
         device->capability = strtol(text + length + 1, NULL, 10);
+    device->drives_display = has_trait(text, ":display");
+    device->is_integrated = has_trait(text, ":integrated");
+    device->is_tcc = has_trait(text, ":tcc");
     text += strcspn(text, ",");
     return text + (*text == ',');
 }
@@ -140,6 +148,16 @@ static int attribute_of(const cu_context *device, unsigned attribute) {
         return device->capability % 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         return (int)setting("STANDIN_MULTIPROCESSORS", MULTIPROCESSORS); /* few keep the grids small */
+    case CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT:
+        return device->drives_display;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        return device->is_integrated;
+    case CU_DEVICE_ATTRIBUTE_TCC_DRIVER:
+        return device->is_tcc;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: /* with the width, as an RTX 3060 reports its 360 GB/s */
+        return 7501000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+        return 192;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
         return 0;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:

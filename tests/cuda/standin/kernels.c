@@ -149,7 +149,8 @@ cu_result cuGraphInstantiateWithFlags(cu_executable **executable, cu_graph *grap
     require(!flags, "the flags of a graph are not known here");
     cu_context *context = same_context(graph->context);
     device_finish(context);
-    cu_result result = fault_strikes(FAULT_GRAPH) ? CUDA_ERROR_OUT_OF_MEMORY : obstacle(context);
+    cu_result result = fault_strikes(FAULT_GRAPH) || locked_memory_is_exhausted() ? CUDA_ERROR_OUT_OF_MEMORY
+                                                                                  : obstacle(context);
     if (result != CUDA_SUCCESS)
         return result;
     *executable = zeroed(sizeof **executable);

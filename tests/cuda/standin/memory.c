@@ -18,6 +18,19 @@ typedef struct {
 
 static region *regions;
 static size_t region_count, region_capacity;
+static bool is_exhausted;
+
+bool locked_memory_is_exhausted(void) {
+    return is_exhausted;
+}
+
+static bool can_lock(size_t bytes) {
+    uint64_t wanted = bytes;
+    for (size_t i = 0; i < region_count; i++)
+        wanted += regions[i].kind == ON_DEVICE ? 0 : regions[i].bytes;
+    is_exhausted |= wanted > setting("STANDIN_LOCKABLE", UINT64_MAX);
+    return !is_exhausted;
+}
 
 static void add_region(region added) {
     require(ARRAY_RESERVE(regions, region_capacity, region_count + 1), "out of memory");
@@ -34,6 +47,7 @@ static region remove_region(memory_kind kind, cu_address start) {
                 "memory is given back while a copy needs it");
         same_context(found.owner)->objects--;
         regions[i] = regions[--region_count];
+        is_exhausted &= kind == ON_DEVICE;
         return found;
     }
     misuse("%#llx is given back, but is not the start of such memory", start);
@@ -50,7 +64,7 @@ static region region_at(cu_address start, size_t bytes) {
 cu_result cuMemGetInfo_v2(size_t *available, size_t *total) {
     LOCKED;
     const cu_context *context = current_context();
-    *available = context->memory - context->allocated;
+    *available = (context->memory - context->allocated) / (context->is_integrated ? 16 : 1);
     *total = context->memory;
     return obstacle(context);
 }
@@ -59,7 +73,8 @@ static cu_result begin_allocation(cu_context *context, fault_kind fault, size_t 
     device_finish(context);
     if (!bytes)
         return CUDA_ERROR_INVALID_VALUE;
-    return fault_strikes(fault) ? CUDA_ERROR_OUT_OF_MEMORY : obstacle(context);
+    bool is_refused = fault_strikes(fault) || (fault == FAULT_ALLOCATION ? is_exhausted : !can_lock(bytes));
+    return is_refused ? CUDA_ERROR_OUT_OF_MEMORY : obstacle(context);
 }
 
 cu_result cuMemAlloc_v2(cu_address *address, size_t bytes) {

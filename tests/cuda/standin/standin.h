@@ -11,7 +11,10 @@
  *     across the end of a locked range, pageable memory given to a kernel, a broken rule of capture, a leak.
  *
  * STANDIN_DEVICES   The memory of each device and, if not 90, its capability: "1G" (the default),
- *                   "64M,8G:61", or "none".
+ *                   "64M,8G:61", or "none". ":display", ":tcc" or ":integrated" may follow a capability. An
+ *                   integrated one reports a sixteenth of its free memory, as if the rest were file cache.
+ * STANDIN_LOCKABLE  The bytes of host memory that can be locked or shared, as under WDDM. Once a call has
+ *                   asked for more, no graph or device memory can be had until some are unlocked.
  * STANDIN_MODEL     Ends each device's name. "GTX 1660", with capability 75, has no tensor cores.
  * STANDIN_MULTIPROCESSORS
  *                   Of each device; 4 unless set, which keeps the grids small.
@@ -50,6 +53,7 @@ typedef struct {
 /* A device and its primary context. */
 struct CUctx_st {
     int index, capability;
+    bool drives_display, is_integrated, is_tcc;
     uint64_t memory, allocated;
     size_t stack_bytes;
     unsigned retained;
@@ -151,6 +155,8 @@ cu_result obstacle(const cu_context *context);
 /* ---- memory.c ---- */
 
 void check_kernel_pointers(const task *launch);
+/* Whether STANDIN_LOCKABLE has been reached, which leaves the driver none for itself. */
+bool locked_memory_is_exhausted(void);
 
 /* ---- streams.c ---- */
 
