@@ -56,6 +56,11 @@ def test_serial_streams_run_in_the_order_of_the_calls(make):
     assert make("no_follow", STANDIN_SERIAL="1").returncode == 0
 
 
+@pytest.mark.parametrize("mistake", ["no_follow", "early_reuse"])
+def test_launches_that_block_leave_nothing_to_wait_for(make, mistake):
+    assert make(mistake, CUDA_LAUNCH_BLOCKING="1").returncode == 0
+
+
 def test_a_kernel_cannot_run_past_an_allocation(make):
     assert crashed(make("overrun"))
 

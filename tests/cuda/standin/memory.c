@@ -1,4 +1,5 @@
 /* Device, shared and locked memory, and the copies between them. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -216,4 +217,36 @@ void check_kernel_pointers(const task *launch) {
                     "byte %zu of the argument of %s points into host memory that is not shared: %#llx",
                     offset, function->name, word);
     }
+}
+
+/* ---- Corrupting what a kernel wrote ---- */
+
+static size_t floats_of(const cu_context *context, const region *one) {
+    return one->kind == ON_DEVICE && one->owner == context ? one->bytes / sizeof(float) : 0;
+}
+
+float *snapshot_memory(const cu_context *context) {
+    float *snapshot = zeroed(context->allocated + 1), *next = snapshot;
+    for (const region *one = regions; one < regions + region_count; next += floats_of(context, one++))
+        memcpy(next, pointer_to(one->start), floats_of(context, one) * sizeof(float));
+    return snapshot;
+}
+
+/* Counts and indices look like tiny floats, and most packed numbers like huge ones. */
+void corrupt_change(const cu_context *context, float *snapshot) {
+    float *largest = NULL, least = 1e-12f, most = 1e4f;
+    const float *before = snapshot;
+    for (const region *one = regions; one < regions + region_count; one++) {
+        float *now = pointer_to(one->start);
+        for (const float *end = now + floats_of(context, one); now < end; now++, before++) {
+            if (*now != *before && fabsf(*now) > least && fabsf(*now) < most &&
+                !copy_is_pending(now, sizeof *now)) {
+                largest = now;
+                least = fabsf(*now);
+            }
+        }
+    }
+    if (largest)
+        *largest = -*largest;
+    free(snapshot);
 }

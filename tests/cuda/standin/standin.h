@@ -28,8 +28,12 @@
  *                     copy                              the call is refused
  *                     kernel                            the device is lost instead of running it
  *                     skip                              the kernel does nothing
+ *                     corrupt                           the largest float that it writes has the wrong sign
  *                     call                              any call that makes or asks something fails
- *                   Opening a device takes one shared allocation and the probe's kernels.
+ *                   Opening a device takes one shared allocation and the probe's kernels. A fault of kernels
+ *                   may count only those of one name or device: "skip=probe:1+", "corrupt@1:5".
+ * CUDA_LAUNCH_BLOCKING
+ *                   1 makes each launch, graph launch and copy return only when it is done.
  * STANDIN_COUNTS    A file that receives at exit a JSON array with an object for each device: peak_bytes,
  *                   launches (outside graphs), graph_launches, kernels (all that ran), host_waits,
  *                   uploaded_locked and uploaded_pageable (in bytes; shared memory counts as locked).
@@ -133,12 +137,17 @@ typedef enum {
     FAULT_COPY,
     FAULT_KERNEL,
     FAULT_SKIP,
+    FAULT_CORRUPT,
     FAULT_CALL,
     FAULT_KINDS
 } fault_kind;
 
 /* Counts one occasion, and says whether it is to fail. */
 bool fault_strikes(fault_kind kind);
+bool fault_strikes_kernel(fault_kind kind, const cu_function *function);
+/* Whether a kernel was skipped or corrupted, so that later ones may meet any bits where they expect
+ * addresses. */
+bool memory_is_spoiled(void);
 uint64_t setting(const char *name, uint64_t otherwise);
 void read_faults(void);
 
@@ -157,6 +166,9 @@ cu_result obstacle(const cu_context *context);
 void check_kernel_pointers(const task *launch);
 /* Whether STANDIN_LOCKABLE has been reached, which leaves the driver none for itself. */
 bool locked_memory_is_exhausted(void);
+/* All of a device's memory, for corrupt_change, which frees it. Hold the lock from one to the other. */
+float *snapshot_memory(const cu_context *context);
+void corrupt_change(const cu_context *context, float *snapshot);
 
 /* ---- streams.c ---- */
 
@@ -179,5 +191,8 @@ void pages_unmap(void *start, size_t bytes);
 void pages_grant(unsigned devices);
 bool pages_look_like_the_hosts(uint64_t address);
 bool pages_are_read_only(const void *start);
+/* Returns what `run` does. A stray access ends it and not the program, as it would only lose a real device.
+ */
+const char *pages_survive(const char *(*run)(const task *), const task *launch);
 
 #endif

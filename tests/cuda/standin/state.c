@@ -10,7 +10,12 @@ enum { EXIT_MISUSE = 97 };
 static os_mutex *lock;
 static os_condition *changed;
 
-static struct { uint64_t first, last, seen; } faults[FAULT_KINDS];
+typedef struct {
+    uint64_t first, last, seen;
+    char kernel[96], device[8]; /* empty for any */
+} fault;
+
+static fault faults[FAULT_KINDS];
 static char fault_text[256];
 
 void misuse(const char *format, ...) {
@@ -59,15 +64,28 @@ uint64_t setting(const char *name, uint64_t otherwise) {
     return text && *text ? strtoull(text, NULL, 10) : otherwise;
 }
 
+/* Reads what follows `sign`, if the text starts with that. */
+static const char *read_filter(const char *text, char sign, char *filter, size_t capacity) {
+    if (*text != sign)
+        return text;
+    int length = (int)strcspn(++text, "@:");
+    snprintf(filter, capacity, "%.*s", length, text);
+    return text + length;
+}
+
 static const char *read_fault(const char *text) {
-    static const char *const names[FAULT_KINDS] = {
-        "allocation:", "shared:", "lock:", "graph:", "copy:", "kernel:", "skip:", "call:"};
+    static const char *const names[FAULT_KINDS] = {"allocation", "shared", "lock",    "graph", "copy",
+                                                   "kernel",     "skip",   "corrupt", "call"};
     for (int kind = 0; kind < FAULT_KINDS; kind++) {
         if (!string_starts_with(text, names[kind]))
             continue;
+        fault *one = &faults[kind];
+        const char *count = read_filter(text + strlen(names[kind]), '=', one->kernel, sizeof one->kernel);
+        count = read_filter(count, '@', one->device, sizeof one->device);
+        require(*count == ':', "the fault '%s' of STANDIN_FAIL has no number", text);
         char *rest;
-        faults[kind].first = strtoull(text + strlen(names[kind]), &rest, 10);
-        faults[kind].last = *rest == '+' ? UINT64_MAX : faults[kind].first;
+        one->first = strtoull(count + 1, &rest, 10);
+        one->last = *rest == '+' ? UINT64_MAX : one->first;
         return rest + strspn(rest, "+,");
     }
     misuse("STANDIN_FAIL has no fault '%s'", text);
@@ -87,4 +105,19 @@ void read_faults(void) {
 bool fault_strikes(fault_kind kind) {
     uint64_t number = ++faults[kind].seen;
     return faults[kind].first <= number && number <= faults[kind].last;
+}
+
+bool fault_strikes_kernel(fault_kind kind, const cu_function *function) {
+    const fault *one = &faults[kind];
+    return (!*one->kernel || !strcmp(one->kernel, function->name)) &&
+           (!*one->device || strtol(one->device, NULL, 10) == function->context->index) &&
+           fault_strikes(kind);
+}
+
+static bool has_struck(fault_kind kind) {
+    return faults[kind].first && faults[kind].first <= faults[kind].seen;
+}
+
+bool memory_is_spoiled(void) {
+    return has_struck(FAULT_SKIP) || has_struck(FAULT_CORRUPT);
 }

@@ -83,6 +83,8 @@ void stream_add(cu_stream *stream, task *item) {
     if (setting("STANDIN_SERIAL", 0))
         follow_other_streams(stream);
     enqueue(stream, item);
+    if (item->ends_call && item->kind != TASK_WAIT && setting("CUDA_LAUNCH_BLOCKING", 0))
+        stream_finish(stream, stream->queued);
 }
 
 static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
@@ -121,18 +123,37 @@ static void trace_kernel(const char *name) {
     fclose(file);
 }
 
+static const char *emulate(const task *launch) {
+    return emulator_run(launch->function->code, launch->grid, launch->threads, launch->shared_bytes,
+                        launch->payload);
+}
+
+static const char *run_soundly(const task *launch) {
+    bool may_stray = memory_is_spoiled();
+    drop_lock(NULL);
+    const char *trap = may_stray ? pages_survive(emulate, launch) : emulate(launch);
+    take_lock();
+    return trap;
+}
+
+static const char *run_corrupted(const cu_context *context, const task *launch) {
+    float *snapshot = snapshot_memory(context);
+    const char *trap = pages_survive(emulate, launch);
+    pages_grant(1U << context->index); /* a signal withdraws it */
+    corrupt_change(context, snapshot);
+    return trap;
+}
+
 static void run_kernel(cu_context *context, const task *launch) {
-    if (fault_strikes(FAULT_KERNEL))
+    if (fault_strikes_kernel(FAULT_KERNEL, launch->function))
         context->failure = CUDA_ERROR_LAUNCH_FAILED;
-    if (context->failure || fault_strikes(FAULT_SKIP))
+    if (context->failure || fault_strikes_kernel(FAULT_SKIP, launch->function))
         return;
     context->counts.kernels++;
     trace_kernel(launch->function->name);
-    drop_lock(NULL);
     pages_grant(1U << context->index);
-    const char *trap = emulator_run(launch->function->code, launch->grid, launch->threads,
-                                    launch->shared_bytes, launch->payload);
-    take_lock();
+    const char *trap = fault_strikes_kernel(FAULT_CORRUPT, launch->function) ? run_corrupted(context, launch)
+                                                                             : run_soundly(launch);
     if (trap) {
         fprintf(stderr, "stand-in: %s on device %d: %s\n", launch->function->name, context->index, trap);
         context->failure = CUDA_ERROR_LAUNCH_FAILED;

@@ -1,5 +1,7 @@
 /* Memory with a guard page behind it, and with a protection key for each device where the processor has them.
  */
+#include <setjmp.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -61,4 +63,25 @@ bool pages_are_read_only(const void *start) {
     free(line);
     fclose(maps);
     return read_only;
+}
+
+static _Thread_local sigjmp_buf *escape;
+
+static void on_stray_access(int number) {
+    if (escape)
+        siglongjmp(*escape, 1);
+    signal(number, SIG_DFL);
+}
+
+const char *pages_survive(const char *(*run)(const task *), const task *launch) {
+    sigjmp_buf start;
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_stray_access}, NULL);
+    if (sigsetjmp(start, true)) {
+        escape = NULL;
+        return "an illegal address";
+    }
+    escape = &start;
+    const char *trap = run(launch);
+    escape = NULL;
+    return trap;
 }

@@ -26,3 +26,7 @@ bool pages_are_read_only(const void *start) {
     (void)start;
     return false;
 }
+
+const char *pages_survive(const char *(*run)(const task *), const task *launch) {
+    return run(launch);
+}
