@@ -23,7 +23,8 @@ LINK = $(CC) $(CFLAGS) $(SYSTEM_LDFLAGS) $(LDFLAGS)
 sources = $(sort $(filter-out $(OTHER_SYSTEMS),$(shell find $(1) -name '$(or $(2),*.c)')))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(1))
 
-LIBRARY_OBJECTS := $(call objects,$(call sources,base container convert runtime))
+# `plan` sizes the steps of a GPU with the back end's own code, which needs no driver.
+LIBRARY_OBJECTS := $(call objects,$(call sources,base container convert runtime cuda/launch.c cuda/launch))
 TOOL_OBJECTS := $(call objects,$(call sources,tools))
 PROGRAM := $(BUILD)/sluice$(EXE)
 

@@ -172,6 +172,35 @@ container *container_open_main(const char *path, sluice_error *error) {
     return open_layers(path, false, error);
 }
 
+static bool imagine(container *file, const container_types *types, uint64_t alignment) {
+    catalog *contents = &file->contents;
+    size_t count = lay_out_trunk(&file->desc, types, NULL, &file->totals);
+    file->stored_layers = file->desc.layer_count;
+    file->layers = calloc(file->stored_layers + 1, sizeof *file->layers);
+    contents->pieces = calloc(count, sizeof *contents->pieces);
+    if (!file->layers || !contents->pieces)
+        return false;
+    contents->piece_count = contents->counts[PIECE_TENSOR] = count;
+    lay_out_trunk(&file->desc, types, contents->pieces, &file->totals);
+    for (const piece *tensor = contents->pieces; tensor < contents->pieces + count; tensor++)
+        index_of(file, tensor->layer)->tensors[tensor->role] = tensor;
+    contents->block.slab_alignment = alignment ? alignment : DEFAULT_SLAB_ALIGNMENT;
+    file->layout = slab_layout_of(&file->desc, types->experts);
+    add_slab_totals(&file->desc, &file->layout, container_alignment(file), &file->totals);
+    return true;
+}
+
+container *container_imagine(const model_desc *desc, const container_types *types, uint64_t alignment,
+                             sluice_error *error) {
+    container *file = calloc(1, sizeof *file);
+    if (file)
+        file->desc = *desc;
+    if (file && imagine(file, types, alignment))
+        return file;
+    container_close(file);
+    return no_memory(error);
+}
+
 void container_close(container *file) {
     if (!file)
         return;
@@ -247,7 +276,9 @@ matrix container_matrix(const container *file, uint32_t layer, tensor_role role)
     const piece *tensor = container_tensor(file, layer, role);
     if (!tensor)
         return (matrix){0};
-    const uint8_t *data = file->trunk.data + (tensor->offset - file->contents.pieces->offset);
+    const void *data = tensor;
+    if (file->handle)
+        data = file->trunk.data + (tensor->offset - file->contents.pieces->offset);
     return (matrix){data, tensor->type, tensor->rows, tensor->columns};
 }
 

@@ -16,6 +16,10 @@ container *container_open(const char *path, sluice_error *error);
 /* The same, but as if it had no prediction layers: the description, the totals, the trunk's check and every
  * look-up leave them out. Only the list of pieces and the heat still cover the whole file. */
 container *container_open_main(const char *path, sluice_error *error);
+/* What converting would make of a valid description, without a file. It answers only for the description, the
+ * totals, the tensors and the slabs' layout. Its matrices have addresses that must not be read. */
+container *container_imagine(const model_desc *desc, const container_types *types, uint64_t alignment,
+                             sluice_error *error);
 void container_close(container *file);
 
 const char *container_path(const container *file);

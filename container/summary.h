@@ -8,7 +8,8 @@
 struct sluice_outline {
     model_desc desc;
     container_totals totals;
-    container *file; /* NULL for a config */
+    container *file;
+    bool is_config; /* so the container is an imagined one */
 };
 
 #endif

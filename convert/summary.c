@@ -15,13 +15,12 @@ static bool summarize_config(sluice_outline *summary, const char *path, sluice_c
                              sluice_error *error) {
     options.dry_run = true;
     job work;
-    bool ok = job_begin(&work, NULL, &options, NULL, error) && job_open_config(&work, path, error);
-    if (ok) {
-        summary->desc = *work.spec.desc;
-        summary->totals = predict_totals(work.spec.desc, &work.spec.types, work.spec.alignment);
-    }
+    summary->is_config = true;
+    if (job_begin(&work, NULL, &options, NULL, error) && job_open_config(&work, path, error))
+        summary->file = container_imagine(work.spec.desc, &work.spec.types, work.spec.alignment, error);
     job_end(&work, NULL);
-    return ok && (check_slab_count(summary->totals.slab_count, error) || fail_in(error, "%s", path));
+    return summary->file && (check_slab_count(container_totals_of(summary->file).slab_count, error) ||
+                             fail_in(error, "%s", path));
 }
 
 static bool summarize_container(sluice_outline *summary, const char *path, sluice_convert_options options,
@@ -30,22 +29,22 @@ static bool summarize_container(sluice_outline *summary, const char *path, sluic
         return fail(error, SLUICE_E_ARGUMENT,
                     "the weight types of %s are fixed; plan its config.json to try others", path);
     summary->file = container_open_main(path, error);
-    if (!summary->file)
-        return false;
-    summary->desc = *container_description(summary->file);
-    summary->totals = container_totals_of(summary->file);
-    return true;
+    return summary->file;
 }
 
 sluice_outline *sluice_outline_open(const char *path, const sluice_convert_options *options,
                                     sluice_error *error) {
     sluice_convert_options chosen = options ? *options : (sluice_convert_options){0};
     sluice_outline *summary = calloc(1, sizeof *summary);
-    if (summary ? (names_config(path) ? summarize_config : summarize_container)(summary, path, chosen, error)
-                : fail_memory(error))
-        return summary;
-    free(summary);
-    return NULL;
+    if (!summary)
+        return no_memory(error);
+    if (!(names_config(path) ? summarize_config : summarize_container)(summary, path, chosen, error)) {
+        sluice_outline_close(summary);
+        return NULL;
+    }
+    summary->desc = *container_description(summary->file);
+    summary->totals = container_totals_of(summary->file);
+    return summary;
 }
 
 void sluice_outline_close(sluice_outline *summary) {

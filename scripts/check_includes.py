@@ -30,6 +30,8 @@ RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     "store": (),
     "kernels": (),
 }
+# The one file outside cuda/ that knows how the kernels are sized.
+FILE_MAY_INCLUDE: dict[str, tuple[str, ...]] = {"runtime/gpu/imagined.c": ("cuda/launch.h", "cuda/kernels/types.h")}
 PRIVATE_TO_BASE = ("base/system.h", "base/listener.h", "base/procfs.h", "base/posix/", "base/windows/")
 MAY_KNOW_THE_SYSTEM = ("base/", "tests/base/posix/", "tests/base/windows/", "tests/cuda/standin/linux/")
 
@@ -54,7 +56,7 @@ def runtime_problem(folder: str, included: str) -> str | None:
 
 def include_problem(path: str, header: str) -> str | None:
     folder = path.split("/")[0]
-    if folder == "tests":
+    if folder == "tests" or header in FILE_MAY_INCLUDE.get(path, ()):
         return None
     allowed = (f"{folder}/", "sluice/common.h" if folder == "base" else "sluice/", *MAY_INCLUDE[folder])
     if ".." in header or not header.startswith(allowed):

@@ -1,3 +1,4 @@
+#include "base/checked.h"
 #include "base/size.h"
 #include "sluice/placement.h"
 #include "tools/flags.h"
@@ -7,7 +8,7 @@
 typedef struct {
     const char *path;
     sluice_convert_options conversion;
-    float memory_rate, disk_rate;
+    float memory_rate, disk_rate, vram_rate;
     bool json;
     model_flags model;
 } settings;
@@ -20,6 +21,7 @@ static const cli_option options[] = {
      "assume this, and do not measure memory"},
     {CLI_RANGE(settings, disk_rate, 0.001, 1e6), "--disk-rate GB/s",
      "assume this, and do not measure the drive"},
+    {CLI_RANGE(settings, vram_rate, 0.001, 1e6), "--vram-rate GB/s", "assume this peak for the GPU's memory"},
     {CLI_FIELD(settings, conversion.experts), "--experts TYPE", "for a config, as in convert (default: q4)"},
     {CLI_FIELD(settings, conversion.trunk), "--trunk TYPE", "for a config, as in convert (default: q8)"},
     {CLI_FIELD(settings, json), "--json", "print the plan as JSON"},
@@ -31,48 +33,127 @@ static void print_row(const char *name, uint64_t bytes, const char *remark) {
         cli_print("  %-13s %10s%s%s\n", name, size_format(bytes).text, *remark ? "  " : "", remark);
 }
 
-static void print_bytes(const sluice_plan *plan) {
+/* The part of a memory that the session and the expert cache share. */
+typedef struct {
+    uint64_t session, full_session, cache, full_cache, slots, unused;
+} room;
+
+static void print_room(const sluice_plan *plan, room shares) {
     char session[96], cache[128];
     snprintf(session, sizeof session, "KV cache and scratch; %s at %u tokens",
-             size_format(plan->full_session).text, plan->context);
+             size_format(shares.full_session).text, plan->context);
     int length =
-        snprintf(cache, sizeof cache, "%" PRIu64 " of %" PRIu64 " experts", plan->slots, plan->slabs);
-    if (plan->full_cache < plan->cache)
+        snprintf(cache, sizeof cache, "%" PRIu64 " of %" PRIu64 " experts", shares.slots, plan->slabs);
+    if (shares.full_cache < shares.cache)
         snprintf(cache + length, sizeof cache - (size_t)length, "; %s at %u tokens",
-                 size_format(plan->full_cache).text, plan->context);
+                 size_format(shares.full_cache).text, plan->context);
+    print_row("session", shares.session, session);
+    print_row("expert cache", shares.cache, cache);
+    print_row("unused", shares.unused, "");
+}
 
-    cli_print("%s, %s of weights\n\n%-15s %10s\n", plan->family, size_format(plan->model_bytes).text,
-              "In RAM", size_format(plan->ram).text);
+static void print_vram(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
+    char layers[64];
+    snprintf(layers, sizeof layers, "%u of %u layers", gpu->layers, gpu->model_layers);
+    cli_print("%-15s %10s  %s\n", "In VRAM", size_format(gpu->vram).text,
+              gpu->names[0] ? gpu->names : "on a card that --vram describes");
+    print_row("trunk", gpu->trunk, layers);
+    print_room(plan,
+               (room){gpu->session, gpu->full_session, gpu->cache, gpu->full_cache, gpu->slots, gpu->unused});
+}
+
+static void print_bytes(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
+    cli_print("%s, %s of weights\n\n", plan->family, size_format(plan->model_bytes).text);
+    if (gpu->layers)
+        print_vram(plan, gpu);
+    cli_print("%-15s %10s\n", "In RAM", size_format(plan->ram).text);
+    print_row("GPU", gpu->in_ram, "its VRAM is part of RAM");
     print_row("program", plan->program, "");
     print_row("trunk", plan->trunk, "");
-    print_row("session", plan->session, session);
-    print_row("expert cache", plan->cache, cache);
-    print_row("unused", plan->unused, "");
-    uint64_t on_disk = plan->experts - plan->cache + plan->embedding;
-    if (on_disk)
-        cli_print("%-15s %10s\n", "Left on disk", size_format(on_disk).text);
-    print_row("experts", plan->experts - plan->cache, "read when chosen");
+    print_room(plan, (room){plan->session, plan->full_session, plan->cache, plan->full_cache, plan->slots,
+                            plan->unused});
+    uint64_t experts_on_disk = saturating_sub(plan->experts, plan->cache + gpu->cache);
+    if (experts_on_disk + plan->embedding)
+        cli_print("%-15s %10s\n", "Left on disk", size_format(experts_on_disk + plan->embedding).text);
+    print_row("experts", experts_on_disk, "read when chosen");
     print_row("embedding", plan->embedding, "read a row at a time");
 }
 
-static void print_speed(const sluice_plan *plan, sluice_rates assumed) {
-    cli_print("\nEach token reads\n  %-13s %10s  at %.1f GB/s, %s\n", "from memory",
-              size_format(plan->memory_bytes).text, plan->rates.memory / GB,
-              assumed.memory > 0 ? "assumed" : "measured");
+static const char *source_of_hits(const sluice_plan *plan) {
+    return plan->hit_rate_learned ? "by its heat" : "as in a typical model";
+}
+
+static void print_vram_reads(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
+    cli_print("  %-13s %10s  at %.0f GB/s, %s", "from VRAM", size_format(gpu->memory_bytes).text,
+              gpu->memory_rate / GB,
+              gpu->rate_is_assumed ? "assumed"
+              : gpu->in_ram        ? "like memory"
+                                   : "the card's peak");
+    if (gpu->slots < plan->slabs)
+        cli_print("; %.0f%% hits, %s", 100 * gpu->hit_rate, source_of_hits(plan));
+    cli_print("\n");
+}
+
+static void print_speed(const sluice_plan *plan, const sluice_gpu_plan *gpu, sluice_rates assumed) {
+    cli_print("\nEach token reads\n");
+    if (gpu->layers)
+        print_vram_reads(plan, gpu);
+    if (plan->memory_bytes)
+        cli_print("  %-13s %10s  at %.1f GB/s, %s\n", "from memory", size_format(plan->memory_bytes).text,
+                  plan->rates.memory / GB, assumed.memory > 0 ? "assumed" : "measured");
     if (plan->streamed)
         cli_print("  %-13s %10s  at %.2f GB/s, %s; %.0f%% hits, %s\n", "from disk",
                   size_format(plan->disk_bytes).text, plan->rates.disk / GB,
-                  assumed.disk > 0 ? "assumed" : "measured", 100 * plan->hit_rate,
-                  plan->hit_rate_learned ? "by its heat" : "as in a typical model");
-    cli_print("\nDecoding: about %.*f tokens a second on the CPU, while the context is short\n",
-              plan->tokens_per_second < 1 ? 2 : 1, plan->tokens_per_second);
+                  assumed.disk > 0 ? "assumed" : "measured", 100 * plan->hit_rate, source_of_hits(plan));
+    cli_print("\nDecoding: about %.*f tokens a second %s, while the context is short\n",
+              plan->tokens_per_second < 1 ? 2 : 1, plan->tokens_per_second,
+              gpu->layers ? "with the GPU" : "on the CPU");
+    if (gpu->layers)
+        cli_print("The prediction for a GPU has never been compared with a card.\n");
 }
 
-static json_t *plan_json(const sluice_plan *plan) {
-    const struct {
-        const char *key;
-        uint64_t value;
-    } counts[] = {
+typedef struct {
+    const char *key;
+    uint64_t value;
+} named_count;
+
+/* Takes over the object. */
+static json_t *with_counts(json_t *object, const named_count *counts, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (json_object_set_new(object, counts[i].key, json_integer((json_int_t)counts[i].value)) != 0) {
+            json_decref(object);
+            return NULL;
+        }
+    return object;
+}
+
+static json_t *gpu_json(const sluice_gpu_plan *gpu) {
+    if (!gpu->layers)
+        return json_null();
+    const named_count counts[] = {
+        {"cards", gpu->cards},
+        {"layers", gpu->layers},
+        {"model_layers", gpu->model_layers},
+        {"vram", gpu->vram},
+        {"bytes_in_ram", gpu->in_ram},
+        {"trunk_bytes", gpu->trunk},
+        {"session_bytes", gpu->session},
+        {"cache_bytes", gpu->cache},
+        {"unused_bytes", gpu->unused},
+        {"full_session_bytes", gpu->full_session},
+        {"full_cache_bytes", gpu->full_cache},
+        {"slots", gpu->slots},
+        {"memory_bytes_per_token", gpu->memory_bytes},
+        {"waits_per_token", gpu->waits},
+    };
+    json_t *object = json_pack("{ss? sf sf sb sb}", "names", gpu->names[0] ? gpu->names : NULL, "hit_rate",
+                               gpu->hit_rate, "memory_rate", gpu->memory_rate, "memory_rate_assumed",
+                               gpu->rate_is_assumed, "compared_with_a_card", false);
+    return with_counts(object, counts, COUNT_OF(counts));
+}
+
+static json_t *plan_json(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
+    const named_count counts[] = {
         {"context", plan->context},
         {"batch", plan->batch},
         {"threads", plan->threads},
@@ -92,16 +173,11 @@ static json_t *plan_json(const sluice_plan *plan) {
         {"memory_bytes_per_token", plan->memory_bytes},
         {"disk_bytes_per_token", plan->disk_bytes},
     };
-    json_t *object =
-        json_pack("{ss sb sf sf sb sf sf}", "family", plan->family, "streamed", plan->streamed, "decode_tps",
-                  plan->tokens_per_second, "hit_rate", plan->hit_rate, "hit_rate_learned",
-                  plan->hit_rate_learned, "memory_rate", plan->rates.memory, "disk_rate", plan->rates.disk);
-    for (size_t i = 0; i < COUNT_OF(counts); i++)
-        if (json_object_set_new(object, counts[i].key, json_integer((json_int_t)counts[i].value)) != 0) {
-            json_decref(object);
-            return NULL;
-        }
-    return object;
+    json_t *object = json_pack("{ss sb sf sf sb sf sf so}", "family", plan->family, "streamed",
+                               plan->streamed, "decode_tps", plan->tokens_per_second, "hit_rate",
+                               plan->hit_rate, "hit_rate_learned", plan->hit_rate_learned, "memory_rate",
+                               plan->rates.memory, "disk_rate", plan->rates.disk, "gpu", gpu_json(gpu));
+    return with_counts(object, counts, COUNT_OF(counts));
 }
 
 static bool run_plan(const void *parsed, sluice_error *error) {
@@ -112,14 +188,15 @@ static bool run_plan(const void *parsed, sluice_error *error) {
     sluice_options model = model_flags_options(&given->model);
     sluice_rates assumed = {given->memory_rate * GB, given->disk_rate * GB};
     sluice_plan plan;
-    bool planned = sluice_plan_model(summary, &model, assumed, &plan, error);
+    sluice_gpu_plan gpu;
+    bool planned = sluice_plan_with_gpu(summary, &model, assumed, given->vram_rate * GB, &plan, &gpu, error);
     sluice_outline_close(summary);
     if (!planned)
         return fail_in(error, "%s", given->path);
     if (given->json)
-        return cli_print_json(plan_json(&plan), error);
-    print_bytes(&plan);
-    print_speed(&plan, assumed);
+        return cli_print_json(plan_json(&plan, &gpu), error);
+    print_bytes(&plan, &gpu);
+    print_speed(&plan, &gpu, assumed);
     return true;
 }
 
@@ -128,9 +205,11 @@ const cli_command plan_command = {
     .summary = "Show where each byte would go, and predict the speed",
     .details =
         "A config.json is enough, so you can try a model before downloading it. With --ram and the two\n"
-        "rates, the plan is for another machine.\n",
+        "rates, the plan is for another machine. It uses the GPUs that a run would; a --vram that no card\n"
+        "here has describes another card. A GPU's predicted speed has never been compared with a card.\n",
     .examples = "sluice plan model.slab\n"
-                "sluice plan config.json --ram 48G --memory-rate 70 --disk-rate 6.5\n",
+                "sluice plan config.json --ram 48G --memory-rate 70 --disk-rate 6.5\n"
+                "sluice plan config.json --vram 11G --vram-rate 504\n",
     .options = CLI_TABLE(options),
     CLI_DEFAULTS(settings, .json = false),
     .run = run_plan,

@@ -59,10 +59,39 @@ typedef struct {
     double tokens_per_second;
 } sluice_plan;
 
-/* Divides the memory as sluice_model_open would, and refuses what it would. Rates that are 0 in `assumed`
- * are measured on this machine. */
+/* Divides the memory as sluice_model_open would for the CPU alone, and refuses what it would. Rates that are
+ * 0 in `assumed` are measured on this machine. */
 SLUICE_API bool sluice_plan_model(const sluice_outline *outline, const sluice_options *options,
                                   sluice_rates assumed, sluice_plan *plan, sluice_error *error);
+
+typedef struct {
+    char names[256]; /* empty for a card that sluice_options.vram only describes */
+    uint32_t cards;
+    uint32_t layers, model_layers; /* the first so many run on a GPU; 0 if the model would run on the CPU */
+
+    /* Over all cards, while a session is short: trunk + session + cache + unused = vram. */
+    uint64_t vram, trunk, session, cache, unused;
+    uint64_t in_ram; /* the part on an integrated GPU, which is one more term of sluice_plan.ram */
+    uint64_t full_session, full_cache;
+    uint64_t slots;
+
+    /* Of one token. */
+    double memory_rate; /* the first card's peak, in bytes a second */
+    bool rate_is_assumed;
+    double hit_rate; /* in VRAM; sluice_plan.hit_rate includes it */
+    uint64_t memory_bytes;
+    uint32_t waits; /* of the host for the card */
+} sluice_gpu_plan;
+
+/* The same with the GPUs that sluice_model_open would take, which it opens for a moment. Under "auto", if
+ * options->vram is set and no card has that much, it plans for one that does, and needs no driver or back
+ * end. An `assumed_vram_rate` of 0 stands for the card's own, or else a mid-range card's.
+ *
+ * `plan` then has what stays on the host, and the speed of the whole. That speed has never been compared with
+ * a card. */
+SLUICE_API bool sluice_plan_with_gpu(const sluice_outline *outline, const sluice_options *options,
+                                     sluice_rates assumed, double assumed_vram_rate, sluice_plan *plan,
+                                     sluice_gpu_plan *gpu, sluice_error *error);
 
 typedef struct {
     uint32_t layers, experts, experts_per_token;

@@ -1,4 +1,6 @@
 /* Dividing each card's memory, as state.h draws it. */
+#include <stdio.h>
+
 #include "base/size.h"
 #include "runtime/gpu/pass.h"
 
@@ -44,7 +46,7 @@ static uint64_t allowance(const gpu_tier *gpu, const card *one) {
     return bytes - bytes % DEVICE_ALIGNMENT;
 }
 
-/* Free memory can be in pieces, or gone by now, so it settles for less. */
+/* Free memory can be in pieces, or gone by now, so it settles for less. A plan needs only some address. */
 static bool allocate(gpu_tier *gpu, card *one, uint64_t useful, sluice_error *error) {
     uint64_t wanted = min_u64(useful, allowance(gpu, one)), bytes = wanted;
     if (wanted < useful && card_spare_bytes(gpu, one) < gpu->options.vram)
@@ -52,7 +54,8 @@ static bool allocate(gpu_tier *gpu, card *one, uint64_t useful, sluice_error *er
              size_format(wanted).text, size_format(gpu->options.vram).text);
     for (int attempt = 0; !one->arena && attempt < ALLOCATION_ATTEMPTS; attempt++, bytes -= bytes / 8) {
         one->arena_bytes = max_u64(bytes - bytes % DEVICE_ALIGNMENT, DEVICE_ALIGNMENT);
-        one->arena = gpu->api->allocate(one->device, one->arena_bytes);
+        one->arena =
+            gpu->options.is_plan ? (uint8_t *)one : gpu->api->allocate(one->device, one->arena_bytes);
         if (one->arena && attempt)
             note(gpu->options.monitor, "GPU %u refused %s, so it caches fewer experts in %s", one->index,
                  size_format(wanted).text, size_format(one->arena_bytes).text);
@@ -173,6 +176,32 @@ bool arena_divide(gpu_tier *gpu, sluice_error *error) {
     if (!expert_bytes(gpu) || (needs_no_help && gpu_is_auto(gpu->options.devices)))
         cards_keep(gpu, 1);
     return divide_others(gpu, error);
+}
+
+gpu_layout gpu_layout_of(const gpu_tier *gpu) {
+    if (!gpu)
+        return (gpu_layout){0};
+    gpu_layout layout = {.cards = gpu->card_count,
+                         .layers = gpu->share.layers,
+                         .memory_rate = gpu->cards[0].facts.memory_rate,
+                         .vram = gpu->share.vram,
+                         .vram_in_ram = gpu->share.vram_in_ram,
+                         .trunk = weights_bytes(gpu)};
+    snprintf(layout.names, sizeof layout.names, "%s", gpu->names);
+    uint64_t fixed = 0, slots = 0, full_cache = cache_at_the_end(gpu, 1);
+    for (uint32_t i = 0; i < gpu->card_count; i++) {
+        fixed += gpu->cards[i].fixed_bytes;
+        slots += gpu->for_store.slots[i];
+    }
+    layout.session = fixed - layout.trunk + copies_bytes(gpu, kv_blocks_in_use(&gpu->program->layout, 1, 1));
+    layout.full_session = fixed - layout.trunk + full_cache;
+    if (!gpu->slab_bytes)
+        return layout;
+    layout.slabs = expert_bytes(gpu) / gpu->slab_bytes;
+    layout.slots = min_u64(slots, layout.slabs);
+    slots += (arena_room(gpu) - full_cache) / gpu->slab_bytes - gpu->for_store.slots[0];
+    layout.full_slots = min_u64(slots, layout.slabs);
+    return layout;
 }
 
 uint64_t arena_room(const gpu_tier *gpu) {

@@ -85,7 +85,7 @@ static void name_cards(gpu_tier *gpu) {
     gpu->share.names = gpu->names;
 }
 
-bool cards_open(gpu_tier *gpu, sluice_error *error) {
+static bool open_present(gpu_tier *gpu, sluice_error *error) {
     bool is_auto = gpu_is_auto(gpu->options.devices);
     if ((!is_auto && !parse_list(gpu, gpu->options.devices, error)) || !backend_load(&gpu->backend, error))
         return false;
@@ -93,10 +93,25 @@ bool cards_open(gpu_tier *gpu, sluice_error *error) {
     for (uint32_t i = 0; i < gpu->card_count; i++)
         if (!open_card(gpu, &gpu->cards[i], error))
             return false;
-    if (is_auto && !open_all(gpu, error))
-        return false;
+    return !is_auto || open_all(gpu, error);
+}
+
+static bool open_imagined(gpu_tier *gpu, sluice_error *error) {
+    cards_keep(gpu, 0);
+    backend_unload(&gpu->backend);
+    gpu->api = &IMAGINED_BACKEND;
+    gpu->backend.devices = 1;
+    return open_all(gpu, error);
+}
+
+bool cards_open(gpu_tier *gpu, sluice_error *error) {
+    const gpu_options *options = &gpu->options;
+    bool may_imagine = options->is_plan && options->vram && gpu_is_auto(options->devices);
+    bool ok = open_present(gpu, may_imagine ? NULL : error);
+    if (may_imagine && (!ok || options->vram > gpu->cards[0].facts.memory))
+        ok = open_imagined(gpu, error);
     name_cards(gpu);
-    return true;
+    return ok;
 }
 
 void cards_keep(gpu_tier *gpu, uint32_t count) {

@@ -51,11 +51,15 @@ static void unlock_pages(void *context, void *pages) {
     gpu->api->unlock_pages(first_device(gpu), pages);
 }
 
+/* A guess at the RAM that a driver takes for itself. */
+#define IMAGINED_DRIVER_BYTES (128 * MIB)
+
 /* The driver's own memory counts against --ram, and only its effect tells how much that is. */
 static bool open_cards(gpu_tier *gpu, sluice_error *error) {
     uint64_t before = os_peak_resident_bytes();
     bool ok = cards_open(gpu, error);
-    gpu->share.host_bytes = os_peak_resident_bytes() - before;
+    gpu->share.host_bytes =
+        gpu->api == &IMAGINED_BACKEND ? IMAGINED_DRIVER_BYTES : os_peak_resident_bytes() - before;
     return ok;
 }
 

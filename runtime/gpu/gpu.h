@@ -15,6 +15,9 @@ typedef struct {
     uint64_t shared_ram; /* what --ram has for the trunk, the driver and an integrated GPU */
     uint32_t context;
     const sluice_monitor *monitor; /* outlives the tier */
+    /* Divides the cards' memory without taking it, so the tier cannot start. Under `auto`, a `vram` that no
+     * card has describes an imagined one. */
+    bool is_plan;
 } gpu_options;
 
 bool gpu_is_auto(const char *devices);
@@ -43,5 +46,18 @@ typedef struct {
 
 gpu_share gpu_share_of(const gpu_tier *gpu);
 const store_gpu *gpu_for_store(const gpu_tier *gpu);
+
+/* How the cards' memory is divided, for a plan. */
+typedef struct {
+    char names[256]; /* empty for an imagined card */
+    uint32_t cards, layers;
+    uint64_t memory_rate; /* of the first; 0 if unknown */
+    uint64_t vram, vram_in_ram, trunk;
+    uint64_t slabs;          /* the experts of its layers */
+    uint64_t session, slots; /* at the first token: the KV cache and scratch, and the experts held */
+    uint64_t full_session, full_slots; /* with the context full */
+} gpu_layout;
+
+gpu_layout gpu_layout_of(const gpu_tier *gpu);
 
 #endif

@@ -8,6 +8,7 @@
  *
  *   gpu.c        opening and closing
  *   cards.c      which devices to use, and what each can spare
+ *   imagined.c   a card that is not there, for plans
  *   support.c    which layers they can run
  *   arena.c      dividing their memory
  *   weights.c    uploading the trunk
@@ -187,6 +188,10 @@ void cards_keep(gpu_tier *gpu, uint32_t count);
 uint64_t card_spare_bytes(const gpu_tier *gpu, const card *one);
 /* For page_locker.limit. */
 uint64_t cards_lock_limit(const gpu_tier *gpu);
+
+/* imagined.c */
+
+extern const gpu_backend IMAGINED_BACKEND;
 
 /* support.c */
 

@@ -1,83 +1,48 @@
-/* Predicts decoding from two limits. A token reads the trunk from memory, and then its experts: those in
- * the cache from memory, while the others come from the drive. */
+/* Where a model's bytes would go, by the code that opens one, and how fast it would then decode. */
 #include "base/error.h"
-#include "container/summary.h"
+#include "runtime/plan/hits.h"
 #include "runtime/plan/rates.h"
+#include "runtime/plan/speed.h"
 #include "runtime/session/budget.h"
-#include "runtime/store/heat.h"
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
-/* Without heat, expert popularity is taken as log-normal with this standard deviation. The hottest quarter of
- * the experts then gets 65% of the choices, which is the middle of the recorded traces. */
-static const double TYPICAL_SPREAD = 1.05;
-/* The share of the measured memory bandwidth that decoding reaches. */
-static const double MEMORY_SHARE = 0.8;
-/* Heat from fewer tokens makes the hottest experts look hotter than they are. */
-static const double TRUSTED_TOKENS = 1000;
+/* The peak of a mid-range card, such as an RTX 3060 Ti or 5060 Ti. */
+static const double USUAL_CARD_RATE = 448e9;
 
-static double normal_below(double z) {
-    return erfc(-z / sqrt(2)) / 2;
+static void account_vram(const sluice_outline *summary, const gpu_layout *layout, sluice_gpu_plan *gpu) {
+    uint64_t slab = summary->totals.slab;
+    *gpu = (sluice_gpu_plan){.cards = layout->cards,
+                             .layers = layout->layers,
+                             .model_layers = summary->desc.layer_count,
+                             .vram = layout->vram,
+                             .in_ram = layout->vram_in_ram,
+                             .trunk = layout->trunk,
+                             .session = layout->session,
+                             .cache = layout->slots * slab,
+                             .full_session = layout->full_session,
+                             .full_cache = layout->full_slots * slab,
+                             .slots = layout->slots};
+    snprintf(gpu->names, sizeof gpu->names, "%s", layout->names);
+    gpu->unused = gpu->vram - gpu->trunk - gpu->session - gpu->cache;
+    if (!layout->layers)
+        return;
+    bool can_miss = layout->cards > 1 || layout->slots < layout->slabs;
+    gpu->waits =
+        1 + (can_miss && layout->slabs ? (uint32_t)(layout->slabs / summary->desc.experts.count) : 0);
 }
 
-static double typical_hit_rate(double cached_share) {
-    double low = -8, high = 8;
-    while (high - low > 1e-6) {
-        double middle = (low + high) / 2;
-        *(normal_below(middle) < cached_share ? &low : &high) = middle;
-    }
-    return normal_below(low + TYPICAL_SPREAD);
+static uint64_t ram_slots(const container_totals *totals, const memory_budget *budget,
+                          const sluice_gpu_plan *gpu) {
+    uint64_t room = totals->slab ? budget->experts / totals->slab : 0,
+             lacking = totals->slab_count - gpu->slots;
+    bool duplicates = store_duplicates_vram(gpu->in_ram > 0, lacking == 0, room >= totals->slab_count);
+    return duplicates ? totals->slab_count : min_u64(room, lacking);
 }
 
-static void hit_rate_from_heat(const model_desc *desc, const float *heat, const uint32_t *ranking,
-                               sluice_plan *plan) {
-    double cached = 0, total = 0;
-    for (uint64_t rank = 0; rank < plan->slabs; rank++) {
-        total += heat[ranking[rank]];
-        cached = rank < plan->slots ? total : cached;
-    }
-    double tokens = total / (double)choices_per_token(desc);
-    plan->hit_rate_learned = tokens >= TRUSTED_TOKENS;
-    if (plan->hit_rate_learned)
-        plan->hit_rate = cached / total;
-}
-
-static bool consult_heat(const container *file, const sluice_options *options, sluice_plan *plan,
-                         sluice_error *error) {
-    const model_desc *desc = container_description(file);
-    float *heat = malloc(routing_keys(routing_of(desc)) * sizeof *heat);
-    if (!heat)
-        return fail_memory(error);
-    heat_source source;
-    bool loaded = heat_load(file, options->forget_heat ? HEAT_IGNORE_LEARNED : HEAT_TRY_LEARNED,
-                            &options->monitor, heat, &source, error);
-    uint32_t *ranking = loaded ? heat_ranking(desc, heat) : NULL;
-    if (ranking)
-        hit_rate_from_heat(desc, heat, ranking, plan);
-    loaded = loaded && (ranking || fail_memory(error));
-    free(ranking);
-    free(heat);
-    return loaded;
-}
-
-static bool predict_hits(const sluice_outline *summary, const sluice_options *options, sluice_plan *plan,
-                         sluice_error *error) {
-    plan->hit_rate = 1;
-    if (!plan->streamed)
-        return true;
-    plan->hit_rate = typical_hit_rate((double)plan->slots / (double)plan->slabs);
-    if (summary->file && !consult_heat(summary->file, options, plan, error))
-        return false;
-    /* A token uses each slot at most once, which caps the hit rate of a small cache. */
-    uint64_t choices = choices_per_token(&summary->desc);
-    plan->hit_rate = fmin(plan->hit_rate, (double)plan->slots / (double)choices);
-    plan->disk_bytes = (uint64_t)((1 - plan->hit_rate) * (double)(choices * summary->totals.slab));
-    return true;
-}
-
-static void account(const container_totals *totals, const memory_budget *budget, sluice_plan *plan) {
+static void account_ram(const container_totals *totals, const memory_budget *budget,
+                        const sluice_gpu_plan *gpu, sluice_plan *plan) {
     plan->context = budget->context;
     plan->batch = budget->batch;
     plan->threads = budget->threads;
@@ -85,8 +50,8 @@ static void account(const container_totals *totals, const memory_budget *budget,
     plan->slabs = totals->slab_count;
     plan->experts = totals->slab * totals->slab_count;
     plan->model_bytes = totals->resident + plan->embedding + plan->experts;
-    plan->streamed = budget->experts < plan->experts;
-    plan->slots = plan->streamed ? budget->experts / totals->slab : plan->slabs;
+    plan->slots = ram_slots(totals, budget, gpu);
+    plan->streamed = plan->slots + gpu->slots < plan->slabs;
 
     plan->ram = budget->ram;
     plan->program = budget->program;
@@ -96,17 +61,23 @@ static void account(const container_totals *totals, const memory_budget *budget,
     plan->unused = budget->experts - plan->cache;
     plan->full_session = budget->full_session + budget->scratch;
     plan->full_cache = min_u64(plan->cache, budget->room - plan->full_session);
-    plan->memory_bytes = totals->token;
 }
 
-static double mean_top_k(const sluice_outline *summary) {
-    uint64_t slabs = summary->totals.slab_count;
-    return slabs ? (double)(choices_per_token(&summary->desc) * summary->desc.experts.count) / (double)slabs
-                 : 0;
+static void account_token(const sluice_outline *summary, hit_rates hits, sluice_plan *plan,
+                          sluice_gpu_plan *gpu) {
+    const container_totals *totals = &summary->totals;
+    plan->hit_rate = plan->streamed ? hits.cached : 1;
+    plan->hit_rate_learned = hits.is_learned;
+    plan->disk_bytes =
+        (uint64_t)((1 - plan->hit_rate) * (double)(choices_per_token(&summary->desc) * totals->slab));
+    gpu->hit_rate = hits.vram;
+    gpu->memory_bytes =
+        min_u64(gpu->trunk, totals->resident) + (uint64_t)(hits.vram * (double)totals->token_slabs);
+    plan->memory_bytes = saturating_sub(totals->token, gpu->memory_bytes);
 }
 
 static bool measure_rates(const sluice_outline *summary, sluice_plan *plan, sluice_error *error) {
-    const char *path = summary->file ? container_path(summary->file) : NULL;
+    const char *path = summary->is_config ? NULL : container_path(summary->file);
     if (plan->rates.memory == 0 &&
         !sluice_measure_memory(plan->threads, UINT64_MAX, &plan->rates.memory, error))
         return false;
@@ -118,34 +89,45 @@ static bool measure_rates(const sluice_outline *summary, sluice_plan *plan, slui
            fail_in(error, "give --disk-rate, because the drive cannot be measured");
 }
 
-static double token_seconds(const sluice_outline *summary, const sluice_plan *plan) {
-    double memory_rate = plan->rates.memory * MEMORY_SHARE;
-    double trunk = (double)summary->totals.resident / memory_rate;
-    double experts = (double)summary->totals.token_slabs / memory_rate;
-    if (!plan->streamed)
-        return trunk + experts;
-    /* Reads overlap with compute, except that each layer's last expert is computed after its read ends. */
-    return trunk + fmax(experts, (double)plan->disk_bytes / plan->rates.disk + experts / mean_top_k(summary));
+static void choose_card_rate(double assumed, const gpu_layout *layout, const sluice_plan *plan,
+                             sluice_gpu_plan *gpu) {
+    double known = gpu->in_ram ? plan->rates.memory : (double)layout->memory_rate;
+    gpu->rate_is_assumed = assumed > 0 || known == 0;
+    gpu->memory_rate = assumed > 0 ? assumed : known > 0 ? known : USUAL_CARD_RATE;
+}
+
+bool sluice_plan_with_gpu(const sluice_outline *summary, const sluice_options *options, sluice_rates assumed,
+                          double assumed_vram_rate, sluice_plan *plan, sluice_gpu_plan *gpu,
+                          sluice_error *error) {
+    const sluice_options defaults = {0};
+    options = options ? options : &defaults;
+    if (!(assumed.memory >= 0 && assumed.disk >= 0 && assumed_vram_rate >= 0))
+        return fail(error, SLUICE_E_ARGUMENT, "a rate cannot be negative");
+    memory_budget budget;
+    gpu_layout layout;
+    if (!budget_plan(summary->file, options, &budget, &layout, error))
+        return false;
+    *plan = (sluice_plan){.rates = assumed};
+    snprintf(plan->family, sizeof plan->family, "%s", summary->desc.family);
+    account_vram(summary, &layout, gpu);
+    account_ram(&summary->totals, &budget, gpu, plan);
+
+    hit_rates hits;
+    if (!predict_hits(summary, options, (cache_sizes){gpu->layers, layout.slabs, gpu->slots, plan->slots},
+                      &hits, error))
+        return false;
+    account_token(summary, hits, plan, gpu);
+    if (!measure_rates(summary, plan, error))
+        return false;
+    if (gpu->layers)
+        choose_card_rate(assumed_vram_rate, &layout, plan, gpu);
+    plan->tokens_per_second = 1 / token_seconds(summary, plan, gpu);
+    return true;
 }
 
 bool sluice_plan_model(const sluice_outline *summary, const sluice_options *options, sluice_rates assumed,
                        sluice_plan *plan, sluice_error *error) {
-    const sluice_options defaults = {0};
-    options = options ? options : &defaults;
-    if (!(assumed.memory >= 0 && assumed.disk >= 0))
-        return fail(error, SLUICE_E_ARGUMENT, "a rate cannot be negative");
-    const container_totals *totals = &summary->totals;
-    budget_request request = {.desc = &summary->desc,
-                              .totals = *totals,
-                              .least_experts = min_u64(STORE_MIN_SLOTS, totals->slab_count) * totals->slab};
-    memory_budget budget;
-    if (!budget_plan(&request, options, &budget, error))
-        return false;
-    *plan = (sluice_plan){.rates = assumed};
-    snprintf(plan->family, sizeof plan->family, "%s", summary->desc.family);
-    account(totals, &budget, plan);
-    if (!predict_hits(summary, options, plan, error) || !measure_rates(summary, plan, error))
-        return false;
-    plan->tokens_per_second = 1 / token_seconds(summary, plan);
-    return true;
+    sluice_options on_cpu = options ? *options : (sluice_options){0};
+    on_cpu.gpu = "off";
+    return sluice_plan_with_gpu(summary, &on_cpu, assumed, 0, plan, &(sluice_gpu_plan){0}, error);
 }

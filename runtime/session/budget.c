@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/buffer.h"
 #include "base/os.h"
 #include "base/size.h"
+#include "runtime/backend/loader.h"
 #include "runtime/model/program.h"
 
 enum {
@@ -149,17 +151,51 @@ bool budget_divide(const pipeline *model, const budget_request *request, const s
     return true;
 }
 
-bool budget_plan(const budget_request *request, const sluice_options *options, memory_budget *budget,
-                 sluice_error *error) {
-    if (!budget_begin(request->desc, options, budget, error))
-        return false;
-    model_program *program = program_new(request->desc, cache_type_of(options));
-    if (!program)
-        return fail_memory(error);
+/* As when a model opens, `auto` goes on without a GPU. Having no NVIDIA driver is not worth a note here. */
+static bool plan_gpu(const container *file, cpu_executor *cpu, const gpu_options *settings, gpu_tier **gpu,
+                     sluice_error *error) {
+    if (settings->devices && string_equal_ignoring_case(settings->devices, "off"))
+        return true;
+    sluice_error problem;
+    *gpu = gpu_open(file, cpu, settings, &problem);
+    if (*gpu)
+        return true;
+    if (problem.status != SLUICE_E_DEVICE || !gpu_is_auto(settings->devices))
+        return fail(error, problem.status, "%s", problem.message);
+    if (settings->vram || !backend_is_of_no_use())
+        note(settings->monitor, "planning for the CPU: %s", problem.message);
+    return true;
+}
+
+static bool plan_program(const container *file, const model_program *program, const sluice_options *options,
+                         memory_budget *budget, gpu_layout *cards, sluice_error *error) {
+    budget_request request = {.desc = program->desc,
+                              .totals = container_totals_of(file),
+                              .least_experts = store_minimum_budget(file)};
     cpu_executor cpu = cpu_plan(program, budget->threads);
+    gpu_options settings = budget_gpu_options(&cpu, &request, options, budget);
+    settings.monitor = &options->monitor;
+    settings.is_plan = true;
+    gpu_tier *gpu = NULL;
+    if (!plan_gpu(file, &cpu, &settings, &gpu, error))
+        return false;
+    request.gpu = gpu_share_of(gpu);
+    *cards = gpu_layout_of(gpu);
     pipeline model = {.program = program};
+    pipeline_add(&model, &GPU_EXECUTOR, gpu, request.gpu.layers);
     pipeline_add(&model, &CPU_EXECUTOR, &cpu, program->layer_count);
-    bool ok = budget_divide(&model, request, options, budget, error);
+    bool ok = budget_divide(&model, &request, options, budget, error);
+    gpu_close(gpu);
+    return ok;
+}
+
+bool budget_plan(const container *file, const sluice_options *options, memory_budget *budget,
+                 gpu_layout *cards, sluice_error *error) {
+    const model_desc *desc = container_description(file);
+    if (!budget_begin(desc, options, budget, error))
+        return false;
+    model_program *program = program_new(desc, cache_type_of(options));
+    bool ok = program ? plan_program(file, program, options, budget, cards, error) : fail_memory(error);
     free(program);
     return ok;
 }

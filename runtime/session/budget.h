@@ -43,9 +43,10 @@ gpu_options budget_gpu_options(cpu_executor *cpu, const budget_request *request,
 bool budget_divide(const pipeline *model, const budget_request *request, const sluice_options *options,
                    memory_budget *budget, sluice_error *error);
 
-/* Both, for a model that is not open and would run on the CPU. */
-bool budget_plan(const budget_request *request, const sluice_options *options, memory_budget *budget,
-                 sluice_error *error);
+/* All of that for a model that is not open, with the GPUs that opening it would take. `cards` is all zeros if
+ * it would run on the CPU. */
+bool budget_plan(const container *file, const sluice_options *options, memory_budget *budget,
+                 gpu_layout *cards, sluice_error *error);
 
 kv_type cache_type_of(const sluice_options *options);
 

@@ -33,8 +33,8 @@ typedef struct {
 } store_gpu;
 
 /* With room for every expert, a duplicate in RAM saves reading one again after VRAM evicts it. */
-static inline bool store_duplicates_vram(const store_gpu *gpu, bool vram_holds_all, bool ram_holds_all) {
-    return ram_holds_all && !vram_holds_all && !gpu->shares_ram;
+static inline bool store_duplicates_vram(bool shares_ram, bool vram_holds_all, bool ram_holds_all) {
+    return ram_holds_all && !vram_holds_all && !shares_ram;
 }
 
 typedef struct {

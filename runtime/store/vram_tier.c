@@ -70,7 +70,7 @@ static bool rank_vram_last(store *self) {
     memcpy(self->ranking + others, last, last_count * sizeof *last);
     free(last);
     bool ram_holds_all = self->options.budget >= self->slab_count * self->slab_bytes;
-    self->duplicates_vram = store_duplicates_vram(self->options.gpu, others == 0, ram_holds_all);
+    self->duplicates_vram = store_duplicates_vram(self->options.gpu->shares_ram, others == 0, ram_holds_all);
     self->host_slabs = self->duplicates_vram ? self->slab_count : others;
     return true;
 }

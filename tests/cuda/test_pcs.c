@@ -5,6 +5,7 @@
 #include "runtime/gpu/state.h"
 #include "runtime/store/state.h"
 #include "sluice/devices.h"
+#include "sluice/placement.h"
 #include "tests/support/random_container.h"
 #include "tests/support/session_rig.h"
 
@@ -21,6 +22,12 @@ static uint64_t machine_memory; /* 0 for the real one */
 
 WRAPPER(bool, os_has_wddm, void) {
     return has_wddm;
+}
+
+/* The driver's share of RAM is measured by the process's peak, which would differ from one opening to the
+ * next. */
+WRAPPER(uint64_t, os_peak_resident_bytes, void) {
+    return 0;
 }
 
 WRAPPER(os_memory, os_memory_now, void) {
@@ -221,6 +228,49 @@ static void under_auto_any_ram_that_suits_the_cpu_suits_an_integrated_gpu(void *
     assert_true(seen[0] && seen[LAYERS - 1]);
 }
 
+/* ---- Plans ---- */
+
+static uint32_t slots_of(const sluice_model *model) {
+    uint32_t slots = 0;
+    for (uint32_t i = 0; i < model->gpu->card_count; i++)
+        slots += store_vram_slots_used(model->cpu.experts, i);
+    return slots;
+}
+
+static void assert_plan_is_run(const sluice_outline *outline, sluice_options options) {
+    sluice_error error;
+    sluice_plan plan;
+    sluice_gpu_plan gpu;
+    options.forget_heat = true;
+    assert_ok(sluice_plan_with_gpu(outline, &options, (sluice_rates){40e9, 2e9}, 0, &plan, &gpu, &error),
+              &error);
+    sluice_model *model = open_test_model(path, options);
+    assert_int_equal(gpu.vram, model->info.vram);
+    assert_int_equal(gpu.layers, model->info.gpu_layers);
+    assert_int_equal(gpu.slots, slots_of(model));
+    assert_int_equal(plan.trunk, model->budget.trunk);
+    assert_int_equal(plan.cache + plan.unused, model->budget.experts);
+    assert_int_equal(plan.slots, min_u64(model->cpu.experts->host_slabs, model->cpu.experts->budget_slots));
+    assert_int_equal(gpu.in_ram + plan.program + plan.trunk + plan.session + plan.cache + plan.unused,
+                     plan.ram);
+    sluice_model_close(model);
+}
+
+static void a_plan_is_what_a_run_does_on_every_kind_of_card(void **state) {
+    (void)state;
+    sluice_outline *outline = sluice_outline_open(path, NULL, NULL);
+    const uint64_t rams[] = {GIB, least_ram_of_the_cpu() + all_experts() / 2};
+    for (size_t i = 0; i < COUNT_OF(rams); i++) {
+        sluice_options options = {.ram = rams[i]};
+        for (unsigned card_index = PLAIN; card_index <= LARGE; card_index++)
+            assert_plan_is_run(outline, on_card(card_index, options));
+        options = on_card(PLAIN, options);
+        options.gpu = "0,1";
+        assert_plan_is_run(outline, options);
+    }
+    sluice_outline_close(outline);
+}
+
 #define PC_TEST(name) cmocka_unit_test_teardown(name, be_an_ordinary_machine)
 
 int main(void) {
@@ -232,6 +282,7 @@ int main(void) {
         PC_TEST(an_integrated_gpu_takes_what_the_driver_counts_as_file_cache),
         PC_TEST(an_integrated_gpu_holds_no_expert_twice),
         PC_TEST(under_auto_any_ram_that_suits_the_cpu_suits_an_integrated_gpu),
+        PC_TEST(a_plan_is_what_a_run_does_on_every_kind_of_card),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

@@ -57,12 +57,12 @@ typedef struct {
 /* A device and its primary context. */
 struct CUctx_st {
     int index, capability;
-    bool drives_display, is_integrated, is_tcc;
     uint64_t memory, allocated;
     size_t stack_bytes;
     unsigned retained;
     unsigned objects; /* that must be destroyed before the last release */
     cu_result failure;
+    bool drives_display, is_integrated, is_tcc;
     cu_stream *streams[MAX_STREAMS];
     device_counts counts;
 };

@@ -80,6 +80,37 @@ def test_a_token_cannot_hit_more_experts_than_there_are_slots(sluice, wide_confi
     assert plan["hit_rate"] == pytest.approx(plan["slots"] / (32 * config["num_hidden_layers"]), abs=1e-3)
 
 
+def test_vram_describes_a_card_that_is_not_there(sluice, wide, wide_config):
+    flags = ("--ram", "256M", "--ctx", 256, "--no-heat", *RATES, "--vram", "48M")
+    plan = sluice.json("plan", wide, *flags)
+    gpu = plan["gpu"]
+    assert plan == sluice.json("plan", wide_config, *flags)
+    assert sum(gpu[f"{part}_bytes"] for part in ("trunk", "session", "cache", "unused")) == 48 << 20
+    assert 0 < gpu["slots"] < gpu["slots"] + plan["slots"] < plan["slabs"]
+    assert gpu["slots"] / plan["slabs"] < gpu["hit_rate"] < plan["hit_rate"] < 1
+    assert gpu["waits_per_token"] == gpu["layers"] + 1
+    text = sluice("plan", wide, *flags).stdout
+    assert "at 448 GB/s, assumed" in text and "never been compared with a card" in text
+
+
+def test_a_resident_token_costs_its_kernels_and_its_bytes(sluice, wide_config):
+    flags = ("plan", wide_config, "--ram", "1G", *RATES, "--vram-rate", 100)
+    plan = sluice.json(*flags, "--vram", "4G")
+    gpu = plan["gpu"]
+    assert (gpu["slots"], gpu["hit_rate"], plan["slots"], plan["memory_bytes_per_token"]) == (plan["slabs"], 1, 0, 0)
+    seconds = gpu["layers"] * 6 * 5e-6 + 9e-6 + gpu["memory_bytes_per_token"] / 80e9
+    assert plan["decode_tps"] == pytest.approx(1 / seconds, rel=1e-3)
+
+
+def test_misses_cost_a_wait_a_layer_and_hide_the_cards_share_of_the_experts(sluice, wide_config):
+    flags = ("--ram", "1G", "--ctx", 256, "--vram", "48M", "--memory-rate", 1, "--vram-rate", 10)
+    plan = sluice.json("plan", wide_config, *flags)
+    gpu = plan["gpu"]
+    calls = gpu["layers"] * (6 * 5e-6 + 9e-6) + 9e-6
+    seconds = calls + gpu["trunk_bytes"] / 8e9 + plan["memory_bytes_per_token"] / 0.8e9
+    assert plan["decode_tps"] == pytest.approx(1 / seconds, rel=1e-3)
+
+
 def test_plan_measures_what_is_not_given(sluice, wide):
     text = sluice("plan", wide, "--ram", "64M").stdout
     assert text.count("measured") == 2 and "tokens a second" in text
