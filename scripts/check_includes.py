@@ -20,11 +20,11 @@ MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     "text": ("kernels",),
     "plan": ("session", "store"),
-    "session": ("model", "gpu", "cpu", "kv", "backend"),
+    "session": ("model", "gpu", "cpu", "kv", "backend", "kernels"),
     "model": ("executor",),
     "gpu": ("cpu", "executor", "backend", "store"),
     "cpu": ("executor", "store", "kernels"),
-    "executor": ("kv", "store"),
+    "executor": ("kv", "store", "kernels"),
     "kv": ("kernels",),
     "backend": ("kernels",),
     "store": (),
@@ -32,6 +32,8 @@ RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 }
 # The one file outside cuda/ that knows how the kernels are sized.
 FILE_MAY_INCLUDE: dict[str, tuple[str, ...]] = {"runtime/gpu/imagined.c": ("cuda/launch.h", "cuda/kernels/types.h")}
+# Generation otherwise reaches sessions only through the public headers.
+SESSION_HEADER_FOR_TEXT = "runtime/session/logits.h"
 PRIVATE_TO_BASE = ("base/system.h", "base/listener.h", "base/procfs.h", "base/posix/", "base/windows/")
 MAY_KNOW_THE_SYSTEM = ("base/", "tests/base/posix/", "tests/base/windows/", "tests/cuda/standin/linux/")
 
@@ -63,6 +65,8 @@ def include_problem(path: str, header: str) -> str | None:
         return f"{folder}/ may not include {header}"
     if folder != "base" and header.startswith(PRIVATE_TO_BASE):
         return f"{header} is private to base/; use base/os.h"
+    if path.startswith("runtime/text/") and header == SESSION_HEADER_FOR_TEXT:
+        return None
     if folder == "runtime" and header.startswith("runtime/"):
         return runtime_problem(path.split("/")[1], header.split("/")[1])
     return None

@@ -144,7 +144,8 @@ SLUICE_API bool sluice_session_truncate(sluice_session *session, size_t count, s
 /* A new session with the same tokens and logits. The two share their memory until one writes to it. */
 SLUICE_API sluice_session *sluice_session_fork(sluice_session *session, sluice_error *error);
 
-/* The finite logits that follow the last token, valid from a successful feed or prefill to the next. */
+/* The finite logits that follow the last token, valid from a successful feed or prefill to the next. After a
+ * generation's step they may have to be fetched from a GPU; NULL if one that was named is lost. */
 SLUICE_API const float *sluice_session_logits(const sluice_session *session);
 /* The tokens held, valid until the session changes. */
 SLUICE_API const int32_t *sluice_session_ids(const sluice_session *session, size_t *count);

@@ -2,10 +2,19 @@
 #ifndef RUNTIME_EXECUTOR_BATCH_H
 #define RUNTIME_EXECUTOR_BATCH_H
 
+#include "runtime/kernels/candidates.h"
 #include "runtime/kv/kv_cache.h"
 #include "runtime/store/phase.h"
 
 enum { MAX_SEQUENCES = 64 };
+
+/* Rows of logits that a device has kept, and lists of their best in the host's memory. Both last until the
+ * device next runs a stage or rolls one back. */
+typedef struct {
+    uint32_t rows;
+    const float *on_device;      /* [rows, vocab] */
+    const candidate_list *lists; /* [rows] */
+} deferred_logits;
 
 typedef struct {
     kv_sequence *kv;
@@ -15,6 +24,10 @@ typedef struct {
     uint32_t position;   /* of the first row */
     uint32_t logit_rows; /* the last so many rows; may be 0 */
     float *logits;       /* [logit_rows, vocab] */
+
+    /* If lists are wanted and the logits are finite, the last stage may fill `deferred` and not `logits`. */
+    candidate_request wanted;
+    deferred_logits *deferred;
 
     const float *input_hidden; /* [rows, hidden], for a prediction layer */
     float *final_residual;     /* NULL, or receives [rows, residual_width] as the last layer leaves it */

@@ -112,10 +112,11 @@ static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, sc
         bool is_last = next == whole->pieces + whole->piece_count - 1;
         gpu->api->replay(device, next->recording);
         gpu_mark routed = gpu->api->mark(device, QUEUE_COMPUTE);
-        if (!is_last) {
+        if (!is_last)
             gpu->api->run(device, &next->experts);
-            gpu->api->mark(device, QUEUE_COMPUTE); /* which sends it on its way */
-        }
+        else if (runs_head(gpu))
+            logits_queue(gpu, whole, tokens);
+        gpu->api->mark(device, QUEUE_COMPUTE); /* which sends it on its way */
         if (!gpu->api->wait(device, routed, error))
             return false;
         for (; layer < (is_last ? gpu->share.layers : next->layer + 1); layer++)
@@ -142,13 +143,6 @@ static void queue_final_residuals(gpu_pass *p) {
             queue_final_residual(p, s);
 }
 
-static void deliver_logits(const gpu_tier *gpu, const batch *tokens) {
-    size_t vocab = gpu->desc->vocab;
-    for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
-        memcpy(s->logits, gpu->shared.logits + (s->first_row + s->rows - s->logit_rows) * vocab,
-               s->logit_rows * vocab * sizeof(float));
-}
-
 bool decode_run(gpu_tier *gpu, const batch *tokens, const handover *carried, sluice_error *error) {
     const graph *recorded = graph_for(gpu, tokens, error);
     if (!recorded)
@@ -162,9 +156,6 @@ bool decode_run(gpu_tier *gpu, const batch *tokens, const handover *carried, slu
     queue_handover(&as_recorded, carried);
     queue_final_residuals(&as_recorded);
     queue_checkpoints(gpu, tokens);
-    if (!finish_queue(gpu, first_device(gpu), QUEUE_COMPUTE, error))
-        return false;
-    if (runs_head(gpu))
-        deliver_logits(gpu, tokens);
-    return true;
+    return finish_queue(gpu, first_device(gpu), QUEUE_COMPUTE, error) &&
+           (!runs_head(gpu) || logits_deliver(gpu, recorded, tokens, error));
 }

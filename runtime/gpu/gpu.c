@@ -17,6 +17,7 @@ static shared_buffers carve_shared(const gpu_tier *gpu, scratch *space) {
     shared.remote_inputs = CARVE(space, float, MAX_GRAPH_ROWS, desc->hidden);
     shared.remote_groups = CARVE(space, expert_group, MAX_CARDS, slots);
     shared.logits = CARVE(space, float, MAX_GRAPH_ROWS, desc->vocab);
+    shared.lists = CARVE(space, candidate_list, MAX_GRAPH_ROWS, 1);
     shared.groups = CARVE(space, expert_group, prefill_max_groups(gpu, MAX_PREFILL_ROWS), 1);
     shared.chunks = CARVE(space, uint8_t, 2, CHUNK_BYTES);
     return shared;

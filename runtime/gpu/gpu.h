@@ -29,6 +29,9 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
 /* Uploads the trunk and the hottest experts, once the host has its store, and becomes the cache's device. */
 bool gpu_start(gpu_tier *gpu, kv_cache *cache, sluice_error *error);
 
+/* Downloads the rows that its last pass deferred. */
+bool gpu_fetch_logits(gpu_tier *gpu, deferred_logits logits, float *to, sluice_error *error);
+
 /* ---- These accept NULL, for a model that has no GPU ---- */
 
 /* After the sequences and the store are closed. */

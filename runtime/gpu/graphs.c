@@ -77,7 +77,7 @@ uint64_t graph_scratch_bytes(gpu_tier *gpu) {
 }
 
 /* A graph touches only the card's memory and the shared buffers. So it takes no checkpoint, exports no
- * residual, and leaves the logits of every row in those buffers. */
+ * residual, and leaves the logits of every row in its scratch. */
 static bool record_pieces(gpu_tier *gpu, const batch *tokens, graph *made, sluice_error *error) {
     batch recorded = *tokens;
     recorded.layer_done = NULL;
@@ -85,7 +85,6 @@ static bool record_pieces(gpu_tier *gpu, const batch *tokens, graph *made, sluic
         s->append.checkpoint = 0;
         s->final_residual = NULL;
         s->logit_rows = s->rows;
-        s->logits = gpu->shared.logits + (size_t)s->first_row * gpu->desc->vocab;
     }
     gpu_pass p = pass_begin(gpu, &recorded, gpu->graph_scratch, record_experts);
     p.limit = gpu->options.context;

@@ -40,6 +40,16 @@ static void download_logits(const gpu_pass *p) {
                    (uint64_t)s->rows * vocab * sizeof(float));
 }
 
+/* A graph leaves its logits on the card, since each of its passes may want something else of them. */
+static void finish_head(const gpu_pass *p) {
+    candidates_step step = {p->values[VALUE_LOGITS], p->gpu->desc->vocab, .lists = p->gpu->shared.lists};
+    gpu_step placed = placed_step(p, p->rows, (gpu_step){STEP_CANDIDATES, .candidates = step});
+    if (p->recorded)
+        p->recorded->candidates = placed;
+    else if (!p->peak)
+        download_logits(p);
+}
+
 static bool queue_list(void *context, uint32_t layer, const op_list *list, const slice *rows,
                        sluice_error *error) {
     gpu_pass p = *(const gpu_pass *)context;
@@ -55,8 +65,8 @@ static bool queue_list(void *context, uint32_t layer, const op_list *list, const
     for (const operation *op = list->ops; op < list->ops + list->count; op++)
         if (!lower(p, op, error))
             return false;
-    if (layer == NO_LAYER && !p.peak)
-        download_logits(&p);
+    if (layer == NO_LAYER)
+        finish_head(&p);
     return true;
 }
 

@@ -17,6 +17,7 @@
  *   executor.c   what the runtime calls
  *   pass.c       a stage as steps of the back end; lower.c and lower_mixers.c do each operation
  *   decode.c     a few rows: a graph from graphs.c; the host and remote.c compute what it misses
+ *   logits.c     downloading a graph's logits, or only the best
  *   prefill.c    many rows: experts streamed through the first card */
 #ifndef RUNTIME_GPU_STATE_H
 #define RUNTIME_GPU_STATE_H
@@ -67,6 +68,7 @@ typedef struct {
     float *remote_inputs;        /* [rows, hidden], normalized */
     expert_group *remote_groups; /* [MAX_CARDS, slots] */
     float *logits;               /* [rows, vocab] */
+    candidate_list *lists;       /* [rows] */
     expert_group *groups;        /* of a layer in prefill */
     uint8_t *chunks;             /* [2, CHUNK_BYTES], for the trunk */
 } shared_buffers;
@@ -101,6 +103,7 @@ typedef struct {
     graph_shape shape;
     graph_piece *pieces;
     uint32_t piece_count;
+    gpu_step candidates; /* of the logits that it leaves in its scratch; without the request */
 } graph;
 
 struct gpu_tier {
@@ -277,6 +280,13 @@ gpu_mark remote_ffn_start(gpu_tier *gpu, uint32_t card_index, uint32_t layer, co
 bool decode_suits(const batch *tokens);
 uint64_t decode_host_scratch(gpu_tier *gpu, uint32_t rows);
 bool decode_run(gpu_tier *gpu, const batch *tokens, const handover *carried, sluice_error *error);
+
+/* logits.c */
+
+/* Behind a graph's last piece, if that has the head. */
+void logits_queue(gpu_tier *gpu, const graph *run, const batch *tokens);
+/* Once that work is done. */
+bool logits_deliver(gpu_tier *gpu, const graph *run, const batch *tokens, sluice_error *error);
 
 /* prefill.c */
 

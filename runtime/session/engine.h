@@ -3,6 +3,7 @@
 #define RUNTIME_SESSION_ENGINE_H
 
 #include "runtime/session/budget.h"
+#include "runtime/session/logits.h"
 
 /* A prediction layer is a small model of its own, on the main one's executor and store. */
 typedef struct {
@@ -47,7 +48,9 @@ struct sluice_session {
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
     float *logits;
-    bool has_logits;
+    bool has_logits;          /* there, or as the last of `deferred` */
+    deferred_logits deferred; /* the last feed's rows, while only the GPU has them ... */
+    float *deferred_to;       /* ... and where they belong */
 };
 
 static inline bool session_predicts(const sluice_session *session) {
@@ -92,7 +95,8 @@ typedef struct {
     pass_phase phase;
     bool is_prompt; /* so its passes take checkpoints */
     const sluice_monitor *monitor;
-    uint32_t pass_end; /* 0, or a length at which a pass must end */
+    uint32_t pass_end;               /* 0, or a length at which a pass must end */
+    const candidate_request *wanted; /* NULL, or one for each feed */
 } feed_request;
 
 bool run_feeds(const feed_request *request, sluice_error *error);
@@ -103,11 +107,19 @@ sluice_session *session_open(sluice_model *model, const pipeline *layers, kv_cac
                              sluice_error *error);
 uint32_t session_common_prefix(const sluice_session *session, const int32_t *ids, size_t count);
 /* Makes `to` hold what `from` can reach of its first `length` tokens. */
-void session_share_prefix(sluice_session *to, const sluice_session *from, uint32_t length);
+void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t length);
 /* After a failed pass. */
 void session_abort(sluice_session *session);
 /* Moves the session to the head of the model's list. */
 void session_touch(sluice_session *session);
+
+/* ---- logits.c ---- */
+
+/* Before the GPU overwrites them, fetches the logits that any session has left there. */
+void model_fetch_logits(sluice_model *model);
+/* Fetches the session's logits, or computes them again if they were lost with the GPU. */
+bool session_settle_logits(sluice_session *session, sluice_error *error);
+void session_drop_logits(sluice_session *session);
 
 /* ---- prediction.c ---- */
 

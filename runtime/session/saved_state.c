@@ -151,7 +151,7 @@ bool sluice_session_save(sluice_session *session, const char *path, const char *
         return fail(error, SLUICE_E_LIMIT, "%s: the conversation's text is past the limit of 64 MiB", path);
     file_draft draft;
     return check_main_session(session, error) && may_overwrite(path, error) &&
-           draft_open(&draft, path, error) &&
+           session_settle_logits(session, error) && draft_open(&draft, path, error) &&
            draft_close(&draft, write_session(session, draft.file, attachment, error), error);
 }
 

@@ -41,7 +41,8 @@ static batch_sequence next_rows(const sluice_feed *feed, uint32_t rows, bool wit
         .rows = rows,
         .position = position,
         .logit_rows = rows == tokens_left(feed),
-        .logits = session->logits};
+        .logits = session->logits,
+        .deferred = &session->deferred};
     if (feed->logits) {
         sequence.logit_rows = rows;
         sequence.logits = feed->logits + done * session->model->info.vocabulary;
@@ -68,6 +69,8 @@ static void fill_pass(scheduler *work, uint32_t rows, bool with_rollback) {
             continue;
         work->owners[pass->count] = feed;
         pass->sequences[pass->count] = next_rows(feed, taken, with_rollback);
+        if (work->request->wanted && taken == feed->count)
+            pass->sequences[pass->count].wanted = work->request->wanted[feed - work->request->feeds];
         pass->sequences[pass->count++].first_row = pass->rows;
         pass->rows += taken;
     }
@@ -162,6 +165,8 @@ static bool compute(const scheduler *work, sluice_error *error) {
     if (!store_check_file(model->cpu.experts, error))
         return false;
     double start = os_seconds();
+    if (work->pipeline == &model->pipeline)
+        model_fetch_logits(model);
     bool ok = forward(work->pipeline, model->file, pass, model->scratch.data, error);
     model->pass_seconds += os_seconds() - start;
     return ok && store_check_file(model->cpu.experts, error);
@@ -169,7 +174,7 @@ static bool compute(const scheduler *work, sluice_error *error) {
 
 static bool check_logits(const sluice_model *model, const batch_sequence *s, sluice_error *error) {
     size_t count = (size_t)s->logit_rows * model->info.vocabulary;
-    if (count == 0 || isfinite(model->cpu.kernels.dot(s->logits, s->logits, count)))
+    if (count == 0 || s->deferred->rows || isfinite(model->cpu.kernels.dot(s->logits, s->logits, count)))
         return true;
     return fail(
         error, SLUICE_E_DAMAGED,
@@ -186,7 +191,8 @@ static void commit(const sluice_feed *feed, const batch_sequence *s) {
         apply_final_norm(session, s);
     session->model->tokens += session_predicts(session) ? 0 : s->rows;
     session->has_logits = !tokens_left(feed);
-    if (session->has_logits && feed->logits)
+    session->deferred_to = s->logits;
+    if (session->has_logits && feed->logits && !session->deferred.rows)
         memcpy(session->logits, feed->logits + (feed->count - 1) * vocabulary, vocabulary * sizeof(float));
 }
 
@@ -214,7 +220,7 @@ bool run_feeds(const feed_request *request, sluice_error *error) {
         sluice_session *session = feed->session;
         session_touch(session);
         session->in_use = true;
-        session->has_logits = false;
+        session_drop_logits(session);
         session->target = session->kv.length + (uint32_t)feed->count;
         work.total += feed->count;
     }

@@ -53,10 +53,6 @@ sluice_model *sluice_session_model(const sluice_session *session) {
     return session->model;
 }
 
-const float *sluice_session_logits(const sluice_session *session) {
-    return session->has_logits ? session->logits : NULL;
-}
-
 const int32_t *sluice_session_ids(const sluice_session *session, size_t *count) {
     *count = session->kv.length;
     return session->ids;
@@ -100,13 +96,25 @@ static bool check_feed(const sluice_feed *feeds, size_t index, sluice_error *err
            check_ids(feed->session, feed->session->kv.length, feed->ids, feed->count, error);
 }
 
+static bool check_feeds(const sluice_feed *feeds, size_t count, sluice_error *error) {
+    for (size_t i = 0; i < count; i++)
+        if (!check_feed(feeds, i, error))
+            return false;
+    return true;
+}
+
+bool sessions_decode(const sluice_feed *feeds, const candidate_request *wanted, size_t count,
+                     sluice_error *error) {
+    feed_request request = {feeds, count, PHASE_DECODE, .wanted = wanted};
+    return check_feeds(feeds, count, error) && (!count || run_feeds(&request, error));
+}
+
 bool sluice_sessions_feed(const sluice_feed *feeds, size_t count, sluice_phase phase,
                           const sluice_monitor *monitor, sluice_error *error) {
     if (phase != SLUICE_PHASE_PREFILL && phase != SLUICE_PHASE_DECODE)
         return fail(error, SLUICE_E_ARGUMENT, "there is no phase %d; choose prefill or decode", (int)phase);
-    for (size_t i = 0; i < count; i++)
-        if (!check_feed(feeds, i, error))
-            return false;
+    if (!check_feeds(feeds, count, error))
+        return false;
     bool is_prompt = phase == SLUICE_PHASE_PREFILL;
     feed_request request = {feeds, count, is_prompt ? PHASE_PREFILL : PHASE_DECODE, is_prompt,
                             .monitor = monitor};
@@ -135,7 +143,7 @@ bool sluice_session_feed(sluice_session *session, const int32_t *ids, size_t cou
 
 static void forget_the_end(sluice_session *session) {
     session->prompt_length = (uint32_t)min_u64(session->prompt_length, session->kv.length);
-    session->has_logits = false;
+    session_drop_logits(session);
 }
 
 void session_abort(sluice_session *session) {
@@ -152,6 +160,7 @@ static void try_rollback(sluice_session *session, uint32_t length) {
     if (!memory_fits(model, demand, 0) || !memory_hold(model, demand, &ignored) ||
         !store_check_file(model->cpu.experts, &ignored))
         return;
+    model_fetch_logits(model);
     if (!roll_back(&model->pipeline, &session->kv, length, model->scratch.data, &ignored))
         kv_abort(&session->kv);
 }
@@ -160,6 +169,7 @@ static void try_rollback(sluice_session *session, uint32_t length) {
 static void rewind_to(sluice_session *session, uint32_t length) {
     if (length >= session->kv.length)
         return;
+    session_drop_logits(session);
     if (kv_can_roll_back(&session->kv, length))
         try_rollback(session, length);
     kv_truncate(&session->kv, length);
@@ -211,6 +221,8 @@ bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t 
                             const sluice_monitor *monitor, sluice_error *error) {
     if (!check_main_session(session, error) || !check_ids(session, 0, ids, count, error))
         return false;
+    if (count == session->kv.length && !session_fetch_logits(session))
+        session_drop_logits(session);
     uint32_t common = session_common_prefix(session, ids, count);
     uint32_t opening = (uint32_t)max_u64(min_u64(common, session->prompt_length), session->known_opening);
     session->known_opening = 0;
@@ -225,16 +237,19 @@ bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t 
     return ok;
 }
 
-void session_share_prefix(sluice_session *to, const sluice_session *from, uint32_t length) {
+void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t length) {
     kv_fork(&to->kv, &from->kv, length);
     memcpy(to->ids, from->ids, to->kv.length * sizeof *to->ids);
     to->prompt_length = (uint32_t)min_u64(from->prompt_length, to->kv.length);
-    to->has_logits = from->has_logits && to->kv.length == from->kv.length;
+    session_drop_logits(to);
+    to->has_logits = from->has_logits && to->kv.length == from->kv.length && session_fetch_logits(from);
     if (to->has_logits)
         memcpy(to->logits, from->logits, to->model->info.vocabulary * sizeof *to->logits);
 }
 
 sluice_session *sluice_session_fork(sluice_session *session, sluice_error *error) {
+    if (!session_settle_logits(session, error))
+        return NULL;
     session->in_use = true;
     sluice_session *fork = session_open(session->model, session->pipeline, session->kv.cache, error);
     session->in_use = false;

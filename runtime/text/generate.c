@@ -140,6 +140,19 @@ static bool update_mask(sluice_generation *self) {
     return false;
 }
 
+static bool sample(sluice_generation *self, const float *logits, int32_t *id, sluice_logprobs *logprobs) {
+    const candidate_list *best = session_candidates(self->session, self->length);
+    if (best && sampler_next_among(self->sampler, best, id, logprobs))
+        return true;
+    if (!session_fetch_logits(self->session)) {
+        if (!sluice_session_prefill(self->session, self->ids, self->length, NULL, NULL, &self->failure))
+            return false;
+        logits = NULL;
+    }
+    return sampler_next(self->sampler, logits ? logits : sluice_session_logits(self->session), id, logprobs,
+                        &self->failure);
+}
+
 static void finish_if(sluice_generation *self, bool condition, sluice_finish reason) {
     if (condition && !self->finished) {
         self->finished = true;
@@ -151,7 +164,7 @@ bool generation_add_token(sluice_generation *self, const float *logits) {
     const sluice_request *request = &self->request;
     sluice_logprobs logprobs;
     sluice_token token = {.logprobs = self->wants_logprobs ? &logprobs : NULL};
-    if (!update_mask(self) || !sampler_next(self->sampler, logits, &token.id, &logprobs, &self->failure))
+    if (!update_mask(self) || !sample(self, logits, &token.id, &logprobs))
         return false;
     self->ids[self->length++] = token.id;
     token.is_stop_id = !request->ignore_stop_ids && text_is_stop_id(self->text, token.id);

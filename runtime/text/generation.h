@@ -2,6 +2,7 @@
 #ifndef RUNTIME_TEXT_GENERATION_H
 #define RUNTIME_TEXT_GENERATION_H
 
+#include "runtime/session/logits.h"
 #include "runtime/text/sampler.h"
 #include "runtime/text/stream.h"
 #include "runtime/text/text.h"
@@ -38,7 +39,9 @@ static inline size_t generation_reply_length(const sluice_generation *self) {
     return self->length - self->request.prompt_count;
 }
 
-/* Samples the next token, appends it and reports it. False after filling `failure`. */
+/* Samples the next token, appends it and reports it. `logits` is its row of the feed's buffer, or NULL for
+ * the session's own. If a GPU was lost with that row, the session drops any later drafts. False after filling
+ * `failure`. */
 bool generation_add_token(sluice_generation *self, const float *logits);
 
 #endif

@@ -13,6 +13,7 @@ enum { NO_DRAFT = -1 };
 typedef struct {
     sluice_generation *generations[MAX_PASS_GENERATIONS];
     sluice_feed feeds[MAX_PASS_GENERATIONS];
+    candidate_request wanted[MAX_PASS_GENERATIONS];
     size_t count;
 } decode_pass;
 
@@ -71,6 +72,7 @@ static void join_pass(decode_pass *pass, sluice_generation *self) {
     if (!ask_for_drafts(self, &drafts))
         return;
     pass->generations[pass->count] = self;
+    pass->wanted[pass->count] = sampler_wants(self->sampler);
     pass->feeds[pass->count++] = (sluice_feed){.session = self->session,
                                                .ids = self->ids + self->length - 1,
                                                .count = 1 + drafts,
@@ -78,18 +80,24 @@ static void join_pass(decode_pass *pass, sluice_generation *self) {
                                                .rollback = (uint32_t)drafts};
 }
 
+static size_t tokens_held(const sluice_generation *self) {
+    size_t held;
+    sluice_session_ids(self->session, &held);
+    return held;
+}
+
 /* Samples from the rows of a feed, and takes the drafts that were not used out of the session. */
 static void accept_tokens(sluice_generation *self, const sluice_feed *feed) {
-    const float *logits = feed->logits ? feed->logits : sluice_session_logits(self->session);
     size_t first = self->length, last = first + feed->count - 1, kept;
     bool draft_was_right;
     do {
         kept = self->length;
         int32_t draft = kept < last ? self->ids[kept] : NO_DRAFT;
-        draft_was_right = generation_add_token(self, logits + (kept - first) * self->vocabulary) &&
-                          self->ids[kept] == draft;
-    } while (draft_was_right && !self->finished);
+        const float *logits = feed->logits ? feed->logits + (kept - first) * self->vocabulary : NULL;
+        draft_was_right = generation_add_token(self, logits) && self->ids[kept] == draft;
+    } while (draft_was_right && !self->finished && tokens_held(self) > kept);
 
+    session_keep_last_logits(self->session);
     sluice_error problem;
     if (kept < last && !sluice_session_truncate(self->session, kept, &problem) && !self->failure.status)
         self->failure = problem;
@@ -100,7 +108,7 @@ static void accept_tokens(sluice_generation *self, const sluice_feed *feed) {
 static void step_alone(sluice_generation *self) {
     sluice_error problem;
     if (sluice_session_prefill(self->session, self->ids, self->length, NULL, NULL, &problem))
-        generation_add_token(self, sluice_session_logits(self->session));
+        generation_add_token(self, NULL);
     else
         self->failure = problem;
 }
@@ -108,7 +116,7 @@ static void step_alone(sluice_generation *self) {
 static void run_pass(decode_pass *pass) {
     double start = os_seconds();
     sluice_error problem;
-    if (sluice_sessions_feed(pass->feeds, pass->count, SLUICE_PHASE_DECODE, NULL, &problem)) {
+    if (sessions_decode(pass->feeds, pass->wanted, pass->count, &problem)) {
         for (size_t i = 0; i < pass->count; i++)
             accept_tokens(pass->generations[i], &pass->feeds[i]);
     } else if (pass->count == 1 && pass->feeds[0].count == 1) {
@@ -134,7 +142,7 @@ bool sluice_generations_step(sluice_generation *const *generations, size_t count
             continue;
         double start = os_seconds();
         if (generation_reply_length(self) == 0)
-            generation_add_token(self, sluice_session_logits(self->session));
+            generation_add_token(self, NULL);
         else
             join_pass(&pass, self);
         self->outcome.decode_seconds += os_seconds() - start;
