@@ -97,6 +97,7 @@ DEVICE void run_cache_heads(const cache_heads_step &s) {
         if (s.shape.qk_norm == QK_NORM_PER_HEAD) {
             prefetch(norm + lane_index() * dim / WARP);
             factor = warp_rms_factor(values, dim, s.norm_eps);
+            __syncwarp(); /* other lanes overwrite what this one has read, and a shuffle orders no memory */
         }
         uint32_t skip = s.shape.qk_norm == QK_NORM_ALL_HEADS ? head * dim : 0;
         cached_row target =

@@ -154,6 +154,10 @@ DEVICE void __syncthreads(CALLER) {
     emulator::meet_block(line);
 }
 
+DEVICE void __syncwarp(CALLER) {
+    emulator::meet_warp([](lane_words *) {}, line);
+}
+
 static void exchange_words(lane_words *lanes) {
     for (int lane = 0; lane < emulator::LANES; lane++)
         lanes[lane].out[0] = lanes[lanes[lane].in[1] % emulator::LANES].in[0];
