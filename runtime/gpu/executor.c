@@ -14,6 +14,10 @@ bool finish_all_work(gpu_tier *gpu, bool ok, sluice_error *error) {
     return fail(error, problem.status, "%s", problem.message);
 }
 
+static bool end_pass(gpu_tier *gpu, bool ok, sluice_error *error) {
+    return (ok && vram_end_pass(gpu, error)) || finish_all_work(gpu, false, error);
+}
+
 static bool is_alive(const gpu_tier *gpu, sluice_error *error) {
     return !gpu->failure.status || fail(error, gpu->failure.status, "%s", gpu->failure.message);
 }
@@ -47,7 +51,9 @@ static bool gpu_fits(const stage *self, const batch *tokens) {
 static bool run_pass(gpu_tier *gpu, const batch *tokens, const handover *carried, sluice_error *error) {
     uint64_t scratch_bytes = scratch_for(gpu, tokens);
     store_prepare_uploads(gpu->host->experts);
-    if (!copies_prepare(gpu, tokens, scratch_bytes, error))
+    /* A prompt wants most experts, and must not find one in VRAM after it has asked the store for it. */
+    if (!is_alive(gpu, error) || !vram_settle(gpu, !decode_suits(tokens), error) ||
+        !copies_prepare(gpu, tokens, scratch_bytes, error))
         return false;
     if (decode_suits(tokens))
         return decode_run(gpu, tokens, carried, error);
@@ -56,7 +62,7 @@ static bool run_pass(gpu_tier *gpu, const batch *tokens, const handover *carried
 
 static bool gpu_run(const stage *self, const batch *tokens, handover *carried, sluice_error *error) {
     gpu_tier *gpu = self->executor;
-    return is_alive(gpu, error) && finish_all_work(gpu, run_pass(gpu, tokens, carried, error), error);
+    return is_alive(gpu, error) && end_pass(gpu, run_pass(gpu, tokens, carried, error), error);
 }
 
 /* It needs the blocks that the logging pass needed, and no more scratch than a graph. */
@@ -83,7 +89,7 @@ static bool gpu_roll_back(const stage *self, kv_sequence *sequence, uint32_t len
                           sluice_error *error) {
     (void)space;
     gpu_tier *gpu = self->executor;
-    return is_alive(gpu, error) && finish_all_work(gpu, replay_log(gpu, sequence, length, error), error);
+    return is_alive(gpu, error) && end_pass(gpu, replay_log(gpu, sequence, length, error), error);
 }
 
 const executor_type GPU_EXECUTOR = {gpu_scratch_bytes, gpu_fits, gpu_run, gpu_roll_back};

@@ -47,13 +47,20 @@ static bool lock_pages(void *context, void *pages, uint64_t bytes) {
     return gpu->api->lock_pages(first_device(gpu), pages, bytes);
 }
 
+/* The back end waits only for the first card, and another may be reading these pages. */
 static void unlock_pages(void *context, void *pages) {
     const gpu_tier *gpu = context;
+    vram_await_uploads(gpu);
     gpu->api->unlock_pages(first_device(gpu), pages);
 }
 
 /* A guess at the RAM that a driver takes for itself. */
 #define IMAGINED_DRIVER_BYTES (128 * MIB)
+
+/* A failure is kept for the next pass. */
+static void recall_loans(void *context) {
+    finish_all_work(context, true, NULL);
+}
 
 /* The driver's own memory counts against --ram, and only its effect tells how much that is. */
 static bool open_cards(gpu_tier *gpu, sluice_error *error) {
@@ -82,7 +89,8 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
         return NULL;
     }
     gpu->for_store = (store_gpu){gpu->share.layers, gpu->card_count, .shares_ram = gpu->share.vram_in_ram > 0,
-                                 .locker = {lock_pages, unlock_pages, gpu, cards_lock_limit(gpu)}};
+                                 .locker = {lock_pages, unlock_pages, gpu, cards_lock_limit(gpu)},
+                                 .recall_loans = recall_loans};
     for (uint32_t i = 0; i < gpu->card_count; i++)
         gpu->for_store.slots[i] = vram_first_slots(gpu, i);
     return gpu;

@@ -197,7 +197,8 @@ bool copies_prepare(gpu_tier *gpu, const batch *tokens, uint64_t scratch_bytes, 
     if (!evict_idle(gpu, saturating_sub(limit, kept_for_experts), error))
         return false;
     pack(gpu);
-    vram_fit(gpu, limit - copies->bytes - copies->missing_bytes);
+    if (!vram_fit(gpu, limit - copies->bytes - copies->missing_bytes, error))
+        return false;
     visit_used(gpu, tokens, bring);
     for (uint32_t i = 0; i < tokens->count; i++)
         fill_table(gpu, sequence_table_in(gpu, gpu->shared.tables, i), &tokens->sequences[i]);

@@ -234,7 +234,7 @@ bool vram_fill(gpu_tier *gpu, sluice_error *error);
 /* What the first card's experts take now. */
 uint64_t vram_used_bytes(const gpu_tier *gpu);
 /* Between passes: makes the first card's slots end within `bytes`. */
-void vram_fit(gpu_tier *gpu, uint64_t bytes);
+bool vram_fit(gpu_tier *gpu, uint64_t bytes, sluice_error *error);
 /* NULL for NO_SLOT. */
 uint8_t *vram_address(const gpu_tier *gpu, vram_place place);
 /* Starts uploading an arrival if it deserves a slot, and returns that; otherwise NO_SLOT. It may evict any
@@ -244,6 +244,10 @@ vram_place vram_offer(gpu_tier *gpu, const expert_arrival *arrival);
 void vram_offer_behind(gpu_tier *gpu, const expert_arrival *arrival);
 /* Puts finished uploads to use, or waits for all. The first card must not be about to route. */
 bool vram_settle(gpu_tier *gpu, bool wait, sluice_error *error);
+/* Carries out the uploads from pageable memory. If there are none, it leaves the others in flight. */
+bool vram_end_pass(gpu_tier *gpu, sluice_error *error);
+/* Only waits, so the store may call it while it holds its lock. */
+void vram_await_uploads(const gpu_tier *gpu);
 
 /* kv_copies.c */
 
@@ -297,7 +301,7 @@ bool prefill_run(gpu_tier *gpu, const batch *tokens, const handover *carried, ui
 
 /* executor.c */
 
-/* Ends a pass, which succeeded if `ok`, and leaves no work in flight that could touch the host's memory. A
+/* Ends some work, which succeeded if `ok`, and leaves no work in flight that could touch the host's memory. A
  * lost device replaces any other error, since nothing will work after it. */
 bool finish_all_work(gpu_tier *gpu, bool ok, sluice_error *error);
 /* A device that has gone wrong must not steer the host out of bounds. */

@@ -1,7 +1,10 @@
 /* Moves experts' bytes into and within VRAM. The store decides which expert has which slot.
  *
  * The first card reads `shared.slabs` whenever it routes. So the host changes that table only while no
- * routing is queued, and the two always agree on what is where. */
+ * routing is queued, and the two always agree on what is where.
+ *
+ * An upload holds its slot in VRAM and its source in RAM until vram_settle finds it done, which may be
+ * several passes later. Whatever needs either of them first waits for it. */
 #include "runtime/gpu/state.h"
 
 uint8_t *vram_address(const gpu_tier *gpu, vram_place place) {
@@ -93,9 +96,11 @@ uint64_t vram_used_bytes(const gpu_tier *gpu) {
     return gpu->slab_bytes ? store_vram_slots_used(gpu->host->experts, 0) * gpu->slab_bytes : 0;
 }
 
-void vram_fit(gpu_tier *gpu, uint64_t bytes) {
+bool vram_fit(gpu_tier *gpu, uint64_t bytes, sluice_error *error) {
     if (!gpu->slab_bytes)
-        return;
+        return true;
+    if (vram_used_bytes(gpu) > bytes && !vram_settle(gpu, true, error))
+        return false;
     for (vram_move move; store_vram_resize(gpu->host->experts, 0, slots_in(gpu, bytes), &move);) {
         if (move.moved != NO_KEY)
             queue_copy(gpu, vram_address(gpu, (vram_place){0, move.to}),
@@ -103,6 +108,7 @@ void vram_fit(gpu_tier *gpu, uint64_t bytes) {
         publish(gpu, move.evicted);
         publish(gpu, move.moved);
     }
+    return true;
 }
 
 static bool deserves_upload(gpu_tier *gpu, uint32_t key) {
@@ -160,4 +166,17 @@ bool vram_settle(gpu_tier *gpu, bool wait, sluice_error *error) {
     }
     gpu->upload_count = pending;
     return ok;
+}
+
+bool vram_end_pass(gpu_tier *gpu, sluice_error *error) {
+    bool all_started = true;
+    for (const upload *one = gpu->uploads; one < gpu->uploads + gpu->upload_count; one++)
+        all_started &= one->started;
+    return vram_settle(gpu, !all_started, error);
+}
+
+/* A failure stays with its device, and vram_settle will meet it. */
+void vram_await_uploads(const gpu_tier *gpu) {
+    for (const upload *one = gpu->uploads; one < gpu->uploads + gpu->upload_count; one++)
+        gpu->api->wait(device_of(gpu, one), one->done, NULL);
 }

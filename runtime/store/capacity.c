@@ -28,9 +28,20 @@ void capacity_unpin(store *self, uint32_t keep) {
     }
 }
 
+/* A slab on loan cannot move, and a small cache needs every slot for its requests. Drops the lock meanwhile.
+ */
+static void recall_loans(store *self) {
+    const store_gpu *gpu = self->options.gpu;
+    os_mutex_unlock(self->lock);
+    gpu->recall_loans(gpu->locker.context);
+    os_mutex_lock(self->lock);
+}
+
 /* Shrinks the cache to its limit. False if a slab that is held or loading is in the way. */
 static bool trim(store *self) {
     uint64_t slots = max_u64(STORE_MIN_SLOTS, min_u64(self->budget_slots, self->spare_slots));
+    if (self->borrowed && slots < max_u64(policy_capacity(self->cache), policy_used(self->cache)))
+        recall_loans(self);
     policy_set_capacity(self->cache, (uint32_t)min_u64(slots, self->slab_count));
     capacity_unpin(self, pinnable(self));
     for (slot_move move; policy_shrink(self->cache, &move);) {

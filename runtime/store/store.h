@@ -30,6 +30,8 @@ typedef struct {
     uint32_t slots[MAX_DEVICES]; /* how many slabs each device has room for at the start */
     bool shares_ram;             /* so an expert in VRAM must not have a copy in RAM */
     page_locker locker;
+    /* Ends every loan of store_borrow, so that the cache can shrink. It gets the locker's context. */
+    void (*recall_loans)(void *context);
 } store_gpu;
 
 /* With room for every expert, a duplicate in RAM saves reading one again after VRAM evicts it. */

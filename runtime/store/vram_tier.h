@@ -41,7 +41,7 @@ bool store_vram_resize(store *experts, uint32_t device, uint32_t slots, vram_mov
 /* Like store_request, but everything named is delivered, and the forecast and the heat do not change. */
 void store_fetch(store *experts, uint32_t layer, const expert_demand *demands, size_t count);
 
-/* Page-locks the RAM cache. Call it before a pass, while the GPUs are idle: locking waits for them. */
+/* Page-locks the RAM cache. Call it before a pass, since locking may wait for all that the GPUs are doing. */
 void store_prepare_uploads(store *experts);
 
 typedef enum {
@@ -50,7 +50,8 @@ typedef enum {
     LOAN_LOCKED,
 } loan;
 
-/* Keeps an arrival's slab valid after the consumer returns, at most until the end of the pass. */
+/* Keeps an arrival's slab valid after the consumer returns. A loan may outlast the pass: store_set_budget and
+ * store_prepare_uploads recall it if the cache has to shrink. */
 loan store_borrow(store *experts, uint32_t key);
 void store_return(store *experts, uint32_t key);
 

@@ -98,7 +98,7 @@ static void decode(sluice_session *session, uint32_t tokens) {
 /* Sequence i gets 1 + i * more tokens, of which all but one may be cut. */
 static void step_together(sluice_session **sessions, uint32_t count, uint32_t more, sluice_phase phase) {
     sluice_error error;
-    sluice_feed feeds[STORIES];
+    sluice_feed feeds[STORIES] = {0};
     for (uint32_t i = 0; i < count; i++)
         feeds[i] = (sluice_feed){sessions[i], story_ids(i) + sessions[i]->kv.length, 1 + i * more,
                                  .rollback = phase == SLUICE_PHASE_DECODE ? i * more : 0};
@@ -364,14 +364,14 @@ static void old_graphs_make_way_when_the_driver_refuses_one(void **state) {
     setenv("STANDIN_FAIL", "graph:3", 1);
     sluice_model *model = open_model((sluice_options){0});
     unsetenv("STANDIN_FAIL");
-    bool on_standin = !strcmp(model->info.gpu, "Stand-in 0");
+    bool is_standin = !strcmp(model->info.gpu, "Stand-in 0");
     sluice_session *session = new_session(model);
     for (uint32_t rows = 2; rows <= 3; rows++) {
         sluice_feed feed = {session, story + session->kv.length, .count = rows};
         assert_ok(sluice_sessions_feed(&feed, 1, SLUICE_PHASE_DECODE, NULL, &error), &error);
         compare(session);
     }
-    assert_int_equal(model->gpu->graph_count, on_standin ? 1 : 3);
+    assert_int_equal(model->gpu->graph_count, is_standin ? 1 : 3);
     decode(session, 1);
     sluice_model_close(model);
 }
@@ -413,6 +413,206 @@ static void random_use_agrees_with_the_cpu(void **state) {
         assert_int_equal(exercise_sessions(model, (exercise_plan){cpu, TOLERANCE, .steps = 40, .seed = i}),
                          0);
         sluice_model_close(model);
+    }
+}
+
+/* ---- Uploads in flight ---- */
+
+static uint64_t available_memory; /* 0 for the machine's own */
+
+WRAPPER(os_memory, os_memory_now, void) {
+    return available_memory ? (os_memory){64 * GIB, available_memory} : __real_os_memory_now();
+}
+
+/* The stand-in then copies nothing until something waits for it. */
+static int make_copies_late(void **state) {
+    (void)state;
+    return setenv("STANDIN_DELAY_US", "1000000000", 1);
+}
+
+static int restore_machine(void **state) {
+    (void)state;
+    available_memory = 0;
+    return unsetenv("STANDIN_DELAY_US");
+}
+
+#define WITH_LATE_COPIES(test) cmocka_unit_test_setup_teardown(test, make_copies_late, restore_machine)
+
+static sluice_session *session_on_standin(sluice_options options) {
+    sluice_model *model = open_model((sluice_options){0});
+    bool is_real = strcmp(model->info.gpu, "Stand-in 0") != 0;
+    sluice_model_close(model);
+    if (is_real)
+        skip();
+    options.vram = options.vram ? options.vram : least_vram();
+    return new_session(open_model(options));
+}
+
+/* The second card has room for all of its share, so it would need no upload. */
+static void empty_second_card(sluice_model *model) {
+    vram_move move;
+    while (store_vram_resize(model->cpu.experts, 1, 0, &move)) {
+    }
+    store_vram_resize(model->cpu.experts, 1, vram_first_slots(model->gpu, 1), &move);
+}
+
+static const upload *upload_to(const gpu_tier *gpu, uint32_t card_index) {
+    for (const upload *one = gpu->uploads; one < gpu->uploads + gpu->upload_count; one++)
+        if (one->place.device == card_index)
+            return one;
+    return NULL;
+}
+
+/* Repeats the story's first token, until a pass ends with an expert of it on its way to the card. */
+static uint32_t leave_in_flight(sluice_session *session, uint32_t card_index) {
+    for (int pass = 0; !upload_to(session->model->gpu, card_index); pass++) {
+        assert_true(pass < 12);
+        if (card_index)
+            empty_second_card(session->model);
+        sluice_session_clear(session);
+        decode(session, 1);
+    }
+    return upload_to(session->model->gpu, card_index)->key;
+}
+
+static bool is_in_vram(const sluice_model *model, uint32_t key) {
+    return store_vram_find(model->cpu.experts, key).slot != NO_SLOT;
+}
+
+typedef struct {
+    const sluice_model *model;
+    uint32_t key;
+} awaited_expert;
+
+/* The first layer has no experts, so its end shows how the pass began. */
+static bool expect_in_vram(void *context, const char *task, uint64_t done, uint64_t total) {
+    (void)task, (void)done, (void)total;
+    const awaited_expert *awaited = context;
+    return is_in_vram(awaited->model, awaited->key);
+}
+
+static void feed_with_expert_in_vram(sluice_session *session, uint32_t tokens, uint32_t key) {
+    sluice_error error;
+    sluice_monitor monitor = {.progress = expect_in_vram, .context = &(awaited_expert){session->model, key}};
+    sluice_session_clear(session);
+    assert_ok(sluice_session_feed(session, story, tokens, NULL, &monitor, &error), &error);
+    compare(session);
+}
+
+static void an_upload_outlasts_passes_and_is_used_once_done(void **state) {
+    (void)state;
+    sluice_error error;
+    sluice_session *session = session_on_standin((sluice_options){0});
+    sluice_model *model = session->model;
+    uint32_t key = leave_in_flight(session, 0);
+    sluice_session_clear(session);
+    decode(session, 1);
+    assert_false(is_in_vram(model, key));
+    assert_ok(finish_queue(model->gpu, first_device(model->gpu), QUEUE_TRANSFER, &error), &error);
+    feed_with_expert_in_vram(session, 1, key);
+    sluice_model_close(model);
+}
+
+static void an_upload_from_pageable_memory_ends_with_its_pass(void **state) {
+    (void)state;
+    sluice_session *session = session_on_standin((sluice_options){.io = SLUICE_IO_MMAP});
+    for (int pass = 0; pass < 12; pass++) {
+        sluice_session_clear(session);
+        decode(session, 1);
+        assert_int_equal(session->model->gpu->upload_count, 0);
+    }
+    uint64_t before = stats_of(session->model).gpu_hits;
+    sluice_session_clear(session);
+    decode(session, 1);
+    assert_int_equal(stats_of(session->model).gpu_hits - before, (LAYERS - 1) * TOP_K);
+    sluice_model_close(session->model);
+}
+
+/* The longer prompt has made more room than the second needs, so no slot has to move for it. */
+static void a_prompt_waits_for_uploads(void **state) {
+    (void)state;
+    sluice_session *session = session_on_standin((sluice_options){.gpu = "0,1"});
+    feed_story(session, 1, 32);
+    feed_with_expert_in_vram(session, 2, leave_in_flight(session, 1));
+    sluice_model_close(session->model);
+}
+
+/* One pass brings as many sessions as the card has room for. */
+static void the_kv_cache_gets_the_slots_of_uploads(void **state) {
+    (void)state;
+    sluice_session *session = session_on_standin((sluice_options){0});
+    gpu_tier *gpu = session->model->gpu;
+    leave_in_flight(session, 0);
+    uint64_t last_slot = 0, one_session = gpu->copies.bytes;
+    for (uint32_t i = 0; i < gpu->upload_count; i++)
+        last_slot = max_u64(last_slot, gpu->uploads[i].place.slot);
+    sluice_session *others[STORIES];
+    uint32_t count = 0;
+    while (count < STORIES && (count + 2) * one_session <= arena_room(gpu))
+        others[count++] = new_session(session->model);
+    step_together(others, count, 0, SLUICE_PHASE_DECODE);
+    assert_true(vram_used_bytes(gpu) + gpu->copies.bytes <= arena_room(gpu));
+    assert_true(vram_used_bytes(gpu) <= last_slot * gpu->slab_bytes);
+    decode(session, 2);
+    sluice_model_close(session->model);
+}
+
+static void lower_the_budget(sluice_model *model) {
+    model->budget.experts = STORE_MIN_SLOTS * model->gpu->slab_bytes;
+}
+
+static void run_short_of_memory(sluice_model *model) {
+    (void)model;
+    available_memory = 1;
+    os_sleep(250 * 1000 * 1000);
+}
+
+static void (*const SHRINKINGS[])(sluice_model *) = {lower_the_budget, run_short_of_memory};
+
+static void a_shrinking_ram_cache_recalls_its_loans(void **state) {
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(SHRINKINGS); i++) {
+        sluice_session *session = session_on_standin((sluice_options){0});
+        sluice_model *model = session->model;
+        uint32_t key = leave_in_flight(session, 0);
+        SHRINKINGS[i](model);
+        feed_with_expert_in_vram(session, 1, key);
+        assert_int_equal(stats_of(model).cached_bytes, STORE_MIN_SLOTS * model->gpu->slab_bytes);
+        decode(session, 2);
+        sluice_model_close(model);
+    }
+}
+
+/* The stand-in ends the process if pages are unlocked under a copy. */
+static void closing_waits_for_uploads_to_every_card(void **state) {
+    (void)state;
+    sluice_session *session = session_on_standin((sluice_options){.gpu = "0,1"});
+    uint32_t key = leave_in_flight(session, 1);
+    assert_false(is_in_vram(session->model, key));
+    sluice_model_close(session->model);
+}
+
+/* Whoever settles the upload, no layer runs after it. A mark on a queue that is being recorded loses a card.
+ */
+static void a_card_that_is_lost_under_an_upload_fails_the_next_pass(void **state) {
+    (void)state;
+    for (size_t i = 0; i <= COUNT_OF(SHRINKINGS); i++) {
+        sluice_error error;
+        sluice_session *session = session_on_standin((sluice_options){.gpu = "0,1"});
+        gpu_tier *gpu = session->model->gpu;
+        leave_in_flight(session, 1);
+        assert_ok(finish_queue(gpu, gpu->cards[1].device, QUEUE_TRANSFER, &error), &error);
+        gpu->api->start_recording(gpu->cards[1].device);
+        gpu->api->mark(gpu->cards[1].device, QUEUE_COMPUTE);
+        assert_null(gpu->api->end_recording(gpu->cards[1].device, &error));
+        if (i)
+            SHRINKINGS[i - 1](session->model);
+        uint32_t layers_run = 0;
+        sluice_monitor monitor = {.progress = count_call, .context = &layers_run};
+        assert_fails(sluice_session_feed(session, story, 1, NULL, &monitor, &error), &error, SLUICE_E_DEVICE,
+                     "GPU 1");
+        assert_true(layers_run == 0 && gpu->upload_count == 0);
+        sluice_model_close(session->model);
     }
 }
 
@@ -486,6 +686,13 @@ int main(void) {
         cmocka_unit_test(an_idle_sequence_gives_its_room_back),
         cmocka_unit_test(a_prompt_pushes_out_idle_pages_before_experts),
         cmocka_unit_test(random_use_agrees_with_the_cpu),
+        WITH_LATE_COPIES(an_upload_outlasts_passes_and_is_used_once_done),
+        WITH_LATE_COPIES(an_upload_from_pageable_memory_ends_with_its_pass),
+        WITH_LATE_COPIES(a_prompt_waits_for_uploads),
+        WITH_LATE_COPIES(the_kv_cache_gets_the_slots_of_uploads),
+        WITH_LATE_COPIES(a_shrinking_ram_cache_recalls_its_loans),
+        WITH_LATE_COPIES(closing_waits_for_uploads_to_every_card),
+        WITH_LATE_COPIES(a_card_that_is_lost_under_an_upload_fails_the_next_pass),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

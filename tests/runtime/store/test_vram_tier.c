@@ -120,6 +120,38 @@ static void shrinking_moves_a_hot_expert_over_a_cold_one(void **state) {
     rig_close(&rig);
 }
 
+static bool borrow_each(void *context, const expert_arrival *arrivals, size_t count, sluice_error *error) {
+    (void)error;
+    for (size_t i = 0; i < count; i++)
+        assert_int_not_equal(store_borrow(((store_rig *)context)->experts, arrivals[i].key), LOAN_REFUSED);
+    return true;
+}
+
+static unsigned recalls;
+
+static void return_both(void *context) {
+    recalls++;
+    for (uint32_t expert = 20; expert < 22; expert++)
+        store_return(((store_rig *)context)->experts, key_of(1, expert));
+}
+
+/* No slab has to leave, but the two on loan would leave a request no slot. */
+static void a_smaller_budget_recalls_the_loans(void **state) {
+    (void)state;
+    store_rig rig;
+    const store_gpu gpu = {2, 1, .slots = {2}, .locker.context = &rig, .recall_loans = return_both};
+    rig_open(&rig, rig_container("cold.slab", 1), 8, (store_options){.gpu = &gpu});
+    rig_request(&rig, 1, 20, 2, DECODE(1));
+    expert_consumer consumer = {.consume = borrow_each, .context = &rig, .group_size = 1};
+    assert_ok(store_deliver(rig.experts, &consumer, &rig.error), &rig.error);
+    store_set_budget(rig.experts, 8 * rig.slab_bytes);
+    assert_int_equal(recalls, 0);
+    store_set_budget(rig.experts, 2 * rig.slab_bytes);
+    assert_int_equal(recalls, 1);
+    assert_ok(rig_decode(&rig, 2, 5, RIG_TOP_K), &rig.error);
+    rig_close(&rig);
+}
+
 int main(void) {
     model = heated_container();
     const struct CMUnitTest tests[] = {
@@ -127,6 +159,7 @@ int main(void) {
         cmocka_unit_test(an_upload_never_evicts_what_the_request_names),
         cmocka_unit_test(an_uploaded_expert_gives_up_its_ram_slot),
         cmocka_unit_test(shrinking_moves_a_hot_expert_over_a_cold_one),
+        cmocka_unit_test(a_smaller_budget_recalls_the_loans),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
