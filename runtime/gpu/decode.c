@@ -111,12 +111,13 @@ static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, sc
     for (const graph_piece *next = whole->pieces; next < whole->pieces + whole->piece_count; next++) {
         bool is_last = next == whole->pieces + whole->piece_count - 1;
         gpu->api->replay(device, next->recording);
-        gpu_mark routed = gpu->api->mark(device, QUEUE_COMPUTE);
-        if (!is_last)
-            gpu->api->run(device, &next->experts);
-        else if (runs_head(gpu))
+        if (is_last && runs_head(gpu))
             logits_queue(gpu, whole, tokens);
-        gpu->api->mark(device, QUEUE_COMPUTE); /* which sends it on its way */
+        gpu_mark routed = gpu->api->mark(device, QUEUE_COMPUTE);
+        if (!is_last) {
+            gpu->api->run(device, &next->experts);
+            gpu->api->mark(device, QUEUE_COMPUTE); /* which sends it on its way */
+        }
         if (!gpu->api->wait(device, routed, error))
             return false;
         for (; layer < (is_last ? gpu->share.layers : next->layer + 1); layer++)
