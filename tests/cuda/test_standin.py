@@ -27,7 +27,8 @@ def test_correct_use_passes_and_is_counted(make, tmp_path):
     assert make("none", STANDIN_COUNTS=str(tmp_path / "counts")).returncode == 0
     used, idle = json.loads((tmp_path / "counts").read_text())
     more = {name: used[name] - idle[name] for name in used if used[name] != idle[name]}
-    assert more == {"peak_bytes": 65536, "uploaded_locked": 65536, "launches": 1, "kernels": 1, "host_waits": 1}
+    sizes = {"peak_bytes": 65536, "uploaded_locked": 65536, "downloaded": 65536}
+    assert more == sizes | {"launches": 1, "kernels": 1, "host_waits": 1}
 
 
 @pytest.mark.parametrize("mistake", ["no_follow", "early_reuse", "no_mark"])

@@ -61,9 +61,9 @@ static void write_counts(FILE *file) {
         fprintf(file,
                 "%s{\"peak_bytes\": %" PRIu64 ", \"launches\": %" PRIu64 ", \"graph_launches\": %" PRIu64
                 ", \"kernels\": %" PRIu64 ", \"host_waits\": %" PRIu64 ", \"uploaded_locked\": %" PRIu64
-                ", \"uploaded_pageable\": %" PRIu64 "}",
+                ", \"uploaded_pageable\": %" PRIu64 ", \"downloaded\": %" PRIu64 "}",
                 i ? ", " : "", counts->peak_bytes, counts->launches, counts->graph_launches, counts->kernels,
-                counts->host_waits, counts->uploaded_locked, counts->uploaded_pageable);
+                counts->host_waits, counts->uploaded_locked, counts->uploaded_pageable, counts->downloaded);
     }
     fputs("]\n", file);
 }

@@ -193,6 +193,7 @@ cu_result cuMemcpyAsync(cu_address to, cu_address from, size_t bytes, cu_stream 
     copy->from = staged ? NULL : pointer_to(from);
     copy->bytes = bytes;
     copy->is_locked_upload = upload && !staged;
+    copy->is_download = source.kind == ON_DEVICE && target.kind != ON_DEVICE;
     stream_add(stream, copy);
     if (waits && !staged)
         stream_finish(stream, stream->queued);

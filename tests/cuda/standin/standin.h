@@ -36,7 +36,8 @@
  *                   1 makes each launch, graph launch and copy return only when it is done.
  * STANDIN_COUNTS    A file that receives at exit a JSON array with an object for each device: peak_bytes,
  *                   launches (outside graphs), graph_launches, kernels (all that ran), host_waits,
- *                   uploaded_locked and uploaded_pageable (in bytes; shared memory counts as locked).
+ *                   uploaded_locked, uploaded_pageable and downloaded (the bytes of copies; shared memory
+ *                   counts as locked).
  * STANDIN_TRACE     A file that gains a line with the name of each kernel that runs. */
 #ifndef TESTS_CUDA_STANDIN_STANDIN_H
 #define TESTS_CUDA_STANDIN_STANDIN_H
@@ -52,6 +53,7 @@ enum { MAX_DEVICES = 8, MAX_STREAMS = 16, QUEUE_DEPTH = 1000, ERROR_UNKNOWN = 99
 
 typedef struct {
     uint64_t peak_bytes, launches, graph_launches, kernels, host_waits, uploaded_locked, uploaded_pageable;
+    uint64_t downloaded;
 } device_counts;
 
 /* A device and its primary context. */
@@ -85,7 +87,7 @@ typedef struct task {
     const void *from; /* NULL: the payload */
     size_t bytes;
     uint64_t due_ns;
-    bool is_locked_upload;
+    bool is_locked_upload, is_download;
 
     const cu_function *function;
     uint32_t grid[3], threads, shared_bytes;

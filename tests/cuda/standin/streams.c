@@ -107,6 +107,7 @@ static void run_copy(cu_stream *stream, const task *copy) {
     for (uint64_t now; stream->wanted <= stream->done && (now = os_now_ns()) < copy->due_ns;)
         await_change(copy->due_ns - now);
     stream->context->counts.uploaded_locked += copy->is_locked_upload ? copy->bytes : 0;
+    stream->context->counts.downloaded += copy->is_download ? copy->bytes : 0;
     drop_lock(NULL);
     pages_grant(~0U);
     memcpy(copy->to, copy->from ? copy->from : copy->payload, copy->bytes);
