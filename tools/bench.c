@@ -134,6 +134,8 @@ static bool time_model(const settings *given, sluice_model *model, benchmark *wo
         return fail_memory(error);
     draw_tokens(work, 0, given->depth);
     work->session = sluice_session_new(model, error);
+    if (work->session)
+        sluice_session_defer_logits(work->session, true);
     bool ok = work->session && time_phase(given, work, &work->prefill, error) &&
               time_phase(given, work, &work->decode, error);
     sluice_model_stats(model, &work->at_end);

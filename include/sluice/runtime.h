@@ -147,6 +147,9 @@ SLUICE_API sluice_session *sluice_session_fork(sluice_session *session, sluice_e
 /* The finite logits that follow the last token, valid from a successful feed or prefill to the next. After a
  * generation's step they may have to be fetched from a GPU; NULL if one that was named is lost. */
 SLUICE_API const float *sluice_session_logits(const sluice_session *session);
+/* Lets decode feeds without a `logits` buffer leave the session's logits on a GPU, as a generation's steps
+ * do, until they are asked for. That saves time for a caller who seldom asks. They are still checked. */
+SLUICE_API void sluice_session_defer_logits(sluice_session *session, bool defer);
 /* The tokens held, valid until the session changes. */
 SLUICE_API const int32_t *sluice_session_ids(const sluice_session *session, size_t *count);
 SLUICE_API void sluice_session_clear(sluice_session *session);

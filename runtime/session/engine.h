@@ -48,7 +48,8 @@ struct sluice_session {
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
     float *logits;
-    bool has_logits;          /* there, or as the last of `deferred` */
+    bool has_logits; /* there, or as the last of `deferred` */
+    bool defers_logits;
     deferred_logits deferred; /* the last feed's rows, while only the GPU has them ... */
     float *deferred_to;       /* ... and where they belong */
 };

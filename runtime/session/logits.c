@@ -3,6 +3,10 @@
 
 #include "runtime/session/engine.h"
 
+void sluice_session_defer_logits(sluice_session *session, bool defer) {
+    session->defers_logits = defer;
+}
+
 const candidate_list *session_candidates(const sluice_session *session, size_t length) {
     size_t later = session->kv.length - length;
     if (!session->model->gpu || later >= session->deferred.rows)

@@ -58,6 +58,14 @@ static uint32_t most_rows(const scheduler *work, const sluice_feed *feed) {
     return end > length ? (uint32_t)min_u64(end - length, tokens_left(feed)) : tokens_left(feed);
 }
 
+/* The shortest list is enough to show that logits are finite. */
+static candidate_request lists_wanted(const feed_request *request, const sluice_feed *feed) {
+    if (request->wanted)
+        return request->wanted[feed - request->feeds];
+    bool defers = feed->session->defers_logits && !feed->logits && !request->is_prompt;
+    return (candidate_request){feed->session->model->info.vocabulary, defers ? 1 : 0};
+}
+
 /* Takes up to `rows` tokens, from the feeds in their order. */
 static void fill_pass(scheduler *work, uint32_t rows, bool with_rollback) {
     batch *pass = &work->pass;
@@ -69,8 +77,8 @@ static void fill_pass(scheduler *work, uint32_t rows, bool with_rollback) {
             continue;
         work->owners[pass->count] = feed;
         pass->sequences[pass->count] = next_rows(feed, taken, with_rollback);
-        if (work->request->wanted && taken == feed->count)
-            pass->sequences[pass->count].wanted = work->request->wanted[feed - work->request->feeds];
+        if (taken == feed->count)
+            pass->sequences[pass->count].wanted = lists_wanted(work->request, feed);
         pass->sequences[pass->count++].first_row = pass->rows;
         pass->rows += taken;
     }

@@ -68,10 +68,19 @@ def test_every_weight_type(gpu, weights, tolerance):
 def test_a_token_is_one_graph_and_one_wait(gpu, counted):
     model = models.container(gpu)
     few, more = (counted("bench", model, "-p", 0, "-n", n, *ON_GPU, "--json")[1][0] for n in (2, 12))
-    added = {key: more[key] - few[key] for key in ("launches", "graph_launches", "host_waits")}
-    assert added["launches"] == 0
+    added = {key: more[key] - few[key] for key in ("launches", "graph_launches", "host_waits", "downloaded")}
+    assert added["launches"] == 2 * 10  # the two that list the best logits
+    assert added["downloaded"] == 0
     assert added["graph_launches"] == 10
     assert added["host_waits"] <= 10
+
+
+@pytest.mark.parametrize(("flags", "rows"), [((), 0), (("--temp", 0), 0), (("--temp", 1, "--top-k", 0), 10)])
+def test_a_reply_downloads_whole_rows_only_if_its_sampling_needs_them(gpu, counted, flags, rows):
+    model = models.container(gpu)
+    run = functools.partial(counted, "run", model, "--ids", "1,2,3", "--seed", 1, "--ignore-eos", *flags, *ON_GPU)
+    few, more = (run("-n", n)[1][0]["downloaded"] for n in (2, 12))
+    assert more - few == rows * 4 * gpu.json("inspect", model)["description"]["vocab"]
 
 
 def test_a_graph_is_cut_at_each_layer_where_an_expert_may_miss(gpu, counted):

@@ -304,6 +304,22 @@ static void whoever_asks_gets_the_whole_row(void **state) {
     }
 }
 
+static void plain_feeds_defer_only_if_asked(void **state) {
+    (void)state;
+    static float buffer[VOCAB];
+    sluice_session *session = new_session(model);
+    rows_downloaded = 0;
+    feed_story(session, 0, 1);
+    assert_int_equal(rows_downloaded, 1);
+    sluice_session_defer_logits(session, true);
+    assert_ok(sluice_session_feed(session, story_ids(0) + 1, 1, buffer, NULL, &error), &error);
+    assert_memory_equal(buffer, session->logits, sizeof buffer);
+    feed_story(session, 0, 1);
+    feed_story(session, 0, 1);
+    assert_int_equal(rows_downloaded, 2);
+    assert_like_fresh(session, cpu, 1e-4);
+}
+
 static void as_if_skipped(candidate_list *list) {
     list->count = 0;
 }
@@ -372,6 +388,7 @@ int main(void) {
         cmocka_unit_test(other_settings_get_whole_rows_in_the_same_pass),
         cmocka_unit_test(drafts_are_checked_against_lists),
         cmocka_unit_test(whoever_asks_gets_the_whole_row),
+        cmocka_unit_test(plain_feeds_defer_only_if_asked),
         cmocka_unit_test(a_list_that_cannot_be_right_is_not_used),
         cmocka_unit_test(a_logit_that_is_not_finite_fails_the_pass),
         cmocka_unit_test(a_named_card_that_is_lost_with_a_row_is_an_error),

@@ -22,6 +22,7 @@ static bool decode(benchmark *work, size_t requests, sluice_error *error) {
     sluice_feed feeds[REQUESTS];
     for (size_t i = 0; i < requests; i++) {
         sluice_session_clear(work->sessions[i]);
+        sluice_session_defer_logits(work->sessions[i], true);
         feeds[i] = (sluice_feed){.session = work->sessions[i], .ids = &ids[i], .count = 1};
     }
     for (uint32_t step = 0; step < work->tokens; step++) {
