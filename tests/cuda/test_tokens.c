@@ -21,6 +21,7 @@ static sluice_error error;
 static const gpu_backend *real;
 static gpu_backend watched;
 static uint64_t rows_downloaded;
+static uint64_t rows_at_risk; /* those that a session still had on the card when a step ran */
 static void (*spoil_list)(candidate_list *list);
 
 static void count_rows(gpu_device *device, gpu_queue queue, void *to, const void *from, uint64_t bytes) {
@@ -32,6 +33,8 @@ static void count_rows(gpu_device *device, gpu_queue queue, void *to, const void
 static void run_and_spoil(gpu_device *device, const gpu_step *step) {
     bool spoils = spoil_list && step->kind == STEP_CANDIDATES;
     candidate_list old = model->gpu->shared.lists[0];
+    for (const sluice_session *session = model->sessions; session; session = session->next)
+        rows_at_risk += session->deferred.rows;
     real->run(device, step);
     if (!spoils)
         return;
@@ -241,11 +244,13 @@ static void drafts_are_checked_against_lists(void **state) {
     assert_int_equal(compare_with_whole_rows(&one, 1), 0);
     assert_same_reply(&one, &right[0]);
 
-    /* The first one's rollback, and then a pass in its callback, overwrite the logits on the card. */
+    /* The first one's rollback, and then a pass in its callback, may overwrite the logits on the card. */
     const sluice_logit_bias lift = {right[1].tokens[3], 50};
     reply two[] = {
         one, {.sampling = {.biases = &lift, .bias_count = 1, .logprobs = true}, .drafts = right[1].tokens}};
+    rows_at_risk = 0;
     compare_with_whole_rows(two, 2);
+    assert_int_equal(rows_at_risk, 0);
     bystander = new_session(model);
     one = (reply){.sampling = USUAL, .drafts = right[0].tokens, .after_token = feed_bystander};
     compare_with_whole_rows(&one, 1);
@@ -341,6 +346,7 @@ static void a_list_that_cannot_be_right_is_not_used(void **state) {
     void (*const spoilers[])(candidate_list *) = {as_if_skipped, overflow, name_no_token,
                                                   name_a_negative_token};
     reply wanted = on_the_cpu(0);
+    with_logits_on_the_card(); /* which leaves an old list */
     for (size_t i = 0; i < COUNT_OF(spoilers); i++) {
         reply one = {.sampling = USUAL};
         spoil_list = spoilers[i];
