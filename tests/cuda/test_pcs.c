@@ -34,6 +34,14 @@ WRAPPER(os_memory, os_memory_now, void) {
     return machine_memory ? (os_memory){machine_memory, machine_memory} : __real_os_memory_now();
 }
 
+static uint32_t rows_from_the_mapping;
+
+WRAPPER(bool, container_embedding_row, const container *file, uint32_t token, void *band, float *values,
+        sluice_error *error) {
+    rows_from_the_mapping++;
+    return __real_container_embedding_row(file, token, band, values, error);
+}
+
 static sluice_options on_card(unsigned card_index, sluice_options options) {
     static const char *const names[] = {"0", "1", "2", "3", "4", "5"};
     options.gpu = names[card_index];
@@ -177,7 +185,10 @@ static void an_integrated_gpu_takes_what_the_driver_counts_as_file_cache(void **
     assert_within_ram(model, GIB);
     converse(model);
 
-    /* The host keeps only norms and routers. */
+    /* The host keeps only norms and routers, and so not the tied embedding. */
+    rows_from_the_mapping = 0;
+    feed_story(new_session(model), 1, 3);
+    assert_int_equal(rows_from_the_mapping, 0);
     uint64_t routers = LAYERS * container_tensor(model->file, 0, ROLE_ROUTER)->size;
     assert_in_range(model->budget.trunk, routers, routers + 8 * KIB);
     sluice_model_close(model);
@@ -220,6 +231,8 @@ static void under_auto_any_ram_that_suits_the_cpu_suits_an_integrated_gpu(void *
             continue;
         }
         assert_within_ram(model, ram);
+        uint64_t for_misses = 4 * TOP_K * container_totals_of(model->file).slab;
+        assert_true(model->budget.room >= model->budget.full_session + model->budget.scratch + for_misses);
         if (!seen[model->info.gpu_layers])
             converse(model);
         seen[model->info.gpu_layers] = true;
@@ -268,6 +281,7 @@ static void a_plan_is_what_a_run_does_on_every_kind_of_card(void **state) {
         options.gpu = "0,1";
         assert_plan_is_run(outline, options);
     }
+    assert_plan_is_run(outline, on_card(INTEGRATED, (sluice_options){.ram = GIB, .vram = all_experts() / 2}));
     sluice_outline_close(outline);
 }
 
