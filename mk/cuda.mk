@@ -5,9 +5,15 @@
 # ---- Finding nvcc ----
 
 # Only goals that hand a program to the user look for it, so that no test waits for every architecture.
+# Packages want CUDA 12, whose kernels load on older drivers, and install it if they must.
+find_release_nvcc := scripts/find-nvcc $(HOST) $(CACHE)/nvcc
+GOALS := $(or $(MAKECMDGOALS),all)
 ifeq ($(origin NVCC),undefined)
-SHIPPING_GOALS := all cuda cuda-dll install installable deb dist dist-windows windows zip
-NVCC := $(if $(filter $(SHIPPING_GOALS),$(or $(MAKECMDGOALS),all)),$(shell scripts/find-nvcc $(HOST)))
+ifneq ($(filter deb dist dist-windows zip,$(GOALS)),)
+NVCC := $(shell NVCCFLAGS='$(NVCCFLAGS)' $(find_release_nvcc))
+else ifneq ($(filter all cuda cuda-dll demo install installable windows,$(GOALS)),)
+NVCC := $(shell scripts/find-nvcc $(HOST))
+endif
 endif
 export NVCC
 
@@ -72,6 +78,18 @@ $(BUILD)/$(BACKEND) $(BUILD)/cuda/$(BACKEND): $(BACKEND_OBJECTS) $(FILLED_IMAGE)
 cuda: $(BUILD)/$(BACKEND)
 all: $(if $(NVCC),cuda)
 
+.PHONY: demo-backend nvcc-packages
+
+# For this machine's cards only, which is quick. The demo goes on without it.
+demo-backend:
+	+@built=$$([ ! -f $(FATBIN) ] || cut -d ' ' -f 2- $(FATBIN).choice) && \
+	    wanted=$$(scripts/card-architectures '$(NVCC)' $$built) && \
+	    { [ -z "$$wanted" ] || { $(MAKE) -s nvcc-packages && $(MAKE) $(PARALLEL) cuda CUDA_ARCH="$$wanted"; }; } || \
+	    echo 'The GPU back end did not build, so the demo goes on without it.'
+
+nvcc-packages:
+	@scripts/install-packages cuda
+
 ifeq ($(SYSTEM),windows)
 $(BUILD)/cuda/driver.o: ALL_CFLAGS += -DDRIVER_FILE='"nvcuda.dll"'
 cuda-dll: cuda
@@ -118,17 +136,19 @@ check-cuda: cuda-test-programs $(PYTHON_READY)
 	$(if $(CUDA_C_TESTS),@scripts/run-c-tests '$(ON_STANDIN)' $(CUDA_C_TESTS))
 	$(if $(strip $(CUDA_PYTHON_TESTS)),$(ON_STANDIN) $(PYTHON) -m pytest -q --sluice $(PROGRAM) $(PYTEST_FLAGS) $(CUDA_PYTHON_TESTS))
 
-# Makes $(1), with an nvcc of its own if there is none.
-with_nvcc = nvcc=$${NVCC:-$$(scripts/find-nvcc $(HOST) $(CACHE)/nvcc-venv)} && $(MAKE) $(PARALLEL) $(1) NVCC="$$nvcc"
+# Makes $(1), with the nvcc of a release.
+with_nvcc = nvcc=$${NVCC:-$$($(find_release_nvcc))} && $(MAKE) $(PARALLEL) $(1) NVCC="$$nvcc"
 # For CI: the oldest and the newest architecture.
 with_two_architectures = $(with_nvcc) CUDA_ARCH='75 120' FATBIN=$(BUILD)/cuda/two.fatbin
 
 # It lies where no program finds it, so that it is never taken for the whole one.
 narrow-backend: $(BUILD)/cuda/$(BACKEND)
 
+# conda keeps the headers only under targets/.
 check-declarations:
-	$(call say,CHECK)$(CC) -std=c11 -I. -Iinclude -fsyntax-only tests/cuda/declarations.c \
-	    -isystem "$$(dirname "$$(realpath "$$(command -v '$(NVCC)')")")/../include"
+	$(call say,CHECK)root=$$(dirname "$$(realpath "$$(command -v '$(NVCC)')")")/.. && \
+	    header=$$(ls "$$root"/include/cuda.h "$$root"/targets/*/include/cuda.h 2>/dev/null | head -n 1) && \
+	    $(CC) -std=c11 -I. -Iinclude -isystem "$$(dirname "$$header")" -fsyntax-only tests/cuda/declarations.c
 
 test-cuda:
 	@scripts/install-packages build test cuda

@@ -11,7 +11,8 @@ test:
 	@$(MAKE) --no-print-directory check
 
 demo: packages
-	@$(MAKE) $(PARALLEL) all
+	@$(MAKE) $(PARALLEL) all NVCC=
+	@$(MAKE) --no-print-directory demo-backend
 	@scripts/demo $(PROGRAM) $(BUILD)
 
 check: check-c check-python

@@ -12,7 +12,7 @@ from support import backends
 
 FAKE_NVCC = """#!/bin/sh
 case $1 in
---version) echo 'Cuda compilation tools, release 12.6, V12.6.85' ;;
+--version) echo 'Cuda compilation tools, release 12.9, V12.9.86' ;;
 --list-gpu-code) printf 'sm_%s\\r\\n' 61 75 80 86 87 89 90 ;;
 esac
 """
@@ -82,10 +82,68 @@ def test_installing_keeps_the_architectures_that_were_built(plan, tmp_path):
     assert "sm_75" in codes(nvcc_words(plan()))
 
 
-@pytest.mark.parametrize("goal", ["test", "demo", "test-reference"])
-def test_tests_and_the_demo_compile_no_kernels(plan, tmp_path, goal):
+@pytest.mark.parametrize("goal", ["test", "test-reference"])
+def test_tests_compile_no_kernels(plan, tmp_path, goal):
     script(tmp_path / "bin/nvcc", FAKE_NVCC)
     assert not nvcc_words(plan(goal))
+
+
+@pytest.fixture
+def cuda_13(tmp_path):
+    """The only toolkit on PATH, and a micromamba that installs nothing."""
+    if list(Path("/usr/local").glob("cuda-12.[89]")):
+        pytest.skip("this machine has the toolkit of a release")
+    script(tmp_path / "bin/nvcc", FAKE_NVCC.replace("12.9", "13.0"))
+    script(tmp_path / "bin/micromamba", "#!/bin/sh\nexit 1\n")
+
+
+@pytest.mark.parametrize("goal", ["deb", "dist", "dist-windows", "cuda-kit", "test-cuda"])
+def test_a_release_installs_cuda_12_beside_a_newer_toolkit(plan, tmp_path, cuda_13, goal, capfd):
+    older, installed = script(tmp_path / "older", FAKE_NVCC), tmp_path / ".cache/sluice-build/nvcc/conda/bin/nvcc"
+    script(tmp_path / "bin/micromamba", f"#!/bin/sh\ninstall -D {older} {installed}\n")
+    compilers = {shlex.split(line)[0] for line in plan(goal) if " -fatbin " in line}
+    assert compilers == {str(installed)}
+    assert "warning" not in capfd.readouterr().err
+    assert nvcc_words(plan())[0] == "nvcc"
+
+
+@pytest.mark.parametrize("obstacle", ["cannot be installed", "refuses the host's compiler"])
+def test_a_release_without_cuda_12_warns(plan, tmp_path, cuda_13, obstacle, capfd):
+    if obstacle != "cannot be installed":
+        script(tmp_path / ".cache/sluice-build/nvcc/conda/bin/nvcc", FAKE_NVCC.replace("esac", "*) exit 1 ;;\nesac"))
+    assert nvcc_words(plan("cuda-kit"))[0] == "nvcc"
+    assert "using CUDA 13.0, but a release should use 12.8 or 12.9" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cards", "built", "expected"),
+    [
+        ("8.6", "", ["sm_86", "compute_86"]),
+        ("8.9 6.1 7.5 8.9", "", ["sm_75", "sm_89", "compute_89"]),
+        ("12.0", "", ["sm_90", "compute_90"]),
+        ("8.6", "75 86", ["sm_75", "sm_86", "compute_86"]),
+        ("8.6", "75", ["sm_86", "compute_86"]),
+    ],
+)
+def test_the_demo_builds_for_the_cards_that_it_finds(plan, tmp_path, cards, built, expected):
+    script(tmp_path / "bin/nvcc", FAKE_NVCC)
+    script(tmp_path / "bin/nvidia-smi", f"#!/bin/sh\nprintf '%s\\r\\n' {cards}\n")
+    if built:
+        script(tmp_path / "build/cuda/kernels.fatbin", "")
+        script(tmp_path / "build/cuda/kernels.fatbin.choice", f"12 {built}\n")
+    assert codes(nvcc_words(plan("demo"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("smi", "arguments", "reason"),
+    [("exit 6", (), "finds no card"), ("echo 6.1", (), "needs a Turing card"), ("echo 8.6", ("NVCC=",), "no nvcc")],
+)
+def test_the_demo_says_why_it_builds_no_back_end(plan, tmp_path, capfd, smi, arguments, reason):
+    script(tmp_path / "bin/nvcc", FAKE_NVCC)
+    script(tmp_path / "bin/nvidia-smi", f"#!/bin/sh\n{smi}\n")
+    commands = plan("demo", *arguments)
+    assert not nvcc_words(commands) and commands[-1].startswith("scripts/demo ")
+    assert reason in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("on_path", [False, True])
