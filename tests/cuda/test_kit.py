@@ -119,7 +119,8 @@ def test_check_lists_every_family_and_c_test(host):
     for family in models.FAMILIES:
         assert {f"family/{family}/f32", f"family/{family}/q4-small-budget"} <= set(names)
     assert {f"long/{case}/prefill" for case in long_references.CASES} <= set(names)
-    for source in SOURCES.parent.glob("test_*.c"):
+    needs_the_stand_in = {SOURCES.parent / "test_pcs.c"}
+    for source in set(SOURCES.parent.glob("test_*.c")) - needs_the_stand_in:
         tests = re.findall(r"^ {8}.*", source.read_text().partition("int main")[2], re.MULTILINE)
         wanted = set(re.findall(r"(?:cmocka_unit_test\w*|ON_DEVICE)\((\w+)", "".join(tests)))
         program = source.stem.removeprefix("test_")
