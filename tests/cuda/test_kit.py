@@ -122,7 +122,7 @@ def test_check_lists_every_family_and_c_test(host):
     needs_the_stand_in = {SOURCES.parent / "test_pcs.c"}
     for source in set(SOURCES.parent.glob("test_*.c")) - needs_the_stand_in:
         tests = re.findall(r"^ {8}.*", source.read_text().partition("int main")[2], re.MULTILINE)
-        wanted = set(re.findall(r"(?:cmocka_unit_test\w*|ON_DEVICE)\((\w+)", "".join(tests)))
+        wanted = set(re.findall(r"(?:cmocka_unit_test\w*|ON_DEVICE|WITH_LATE_COPIES)\((\w+)", "".join(tests)))
         program = source.stem.removeprefix("test_")
         assert wanted and wanted == {name.partition("/")[2] for name in names if name.startswith(f"{program}/")}
 
