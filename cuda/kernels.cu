@@ -4,10 +4,11 @@
 #include "cuda/kernels/cache.cuh"
 #include "cuda/kernels/candidates.cuh"
 #include "cuda/kernels/delta.cuh"
+#include "cuda/kernels/experts.cuh"
 #include "cuda/kernels/index.cuh"
 #include "cuda/kernels/multiply_floats.cuh"
+#include "cuda/kernels/multiply_rows.cuh"
 #include "cuda/kernels/multiply_tiles.cuh"
-#include "cuda/kernels/multiply_vector.cuh"
 #include "cuda/kernels/probe.cuh"
 #include "cuda/kernels/route.cuh"
 

@@ -33,19 +33,25 @@ void plan_launch(const step_plan *plan, kernel_number kernel, grid_size grid, ui
     plan->target->launch(plan->target->context, &launch);
 }
 
-static void plan_route(const step_plan *plan, const route_step *step) {
-    size_t shared =
-        sizeof(route_space) + (2 * (size_t)step->experts + step->router.groups) * sizeof(uint32_t);
+static void plan_route(step_plan *plan, const project_step *project, const route_step *step) {
+    if (project->part_count && plan_project_and_route(plan, project, step))
+        return;
+    if (project->part_count)
+        plan_project(plan, project);
     plan_launch(plan, KERNEL_route_tokens, (grid_size){plan->tokens, 1, 1}, threads_for(step->experts),
-                shared, step);
+                route_space_bytes(step), step);
 }
 
 static void plan_combine(const step_plan *plan, const combine_step *step) {
-    grid_size grid = {plan->tokens, ceil_div(step->hidden, COMBINE_THREADS), 1};
-    plan_launch(plan, KERNEL_combine_experts, grid, COMBINE_THREADS, 0, step);
+    grid_size grid = {plan->tokens, ceil_div(step->hidden, 8 * (uint64_t)COMBINE_THREADS), 1};
+    plan_launch(plan, KERNEL_combine_experts, grid, COMBINE_THREADS, 0, &(combining){*step, plan->next});
 }
 
-static void plan_cache_heads(const step_plan *plan, const cache_heads_step *step) {
+static void plan_cache_heads(step_plan *plan, const project_step *project, const cache_heads_step *step) {
+    if (project->part_count && plan_project_and_cache(plan, project, step))
+        return;
+    if (project->part_count)
+        plan_project(plan, project);
     /* Many tokens fill the device by themselves. */
     bool one_block = step->shape.qk_norm == QK_NORM_ALL_HEADS || plan->tokens > 2 * plan->multiprocessors;
     grid_size grid = {plan->tokens, one_block ? 1 : ceil_div(step->shape.heads, HEAD_WARPS), 3};
@@ -76,30 +82,9 @@ static void plan_index(step_plan *plan, const index_step *step) {
     }
 }
 
-static void plan_delta(step_plan *plan, const delta_step *step) {
-    delta_desc shape = step->shape;
-    uint64_t tokens = plan->tokens, key_rows = 2 * (uint64_t)shape.key_heads;
-    delta_net net = {.step = *step,
-                     .tokens = plan->tokens,
-                     .channels = 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim,
-                     .key_stride = (uint32_t)round_up(shape.key_dim, 4)};
-    net.queries_and_keys = plan_carve(plan, tokens * key_rows * net.key_stride * sizeof(float));
-    net.values = plan_carve(plan, tokens * shape.value_heads * shape.value_dim * sizeof(float));
-    net.gates = plan_carve(plan, tokens * shape.value_heads * sizeof(delta_gate));
-    plan_launch(plan, KERNEL_delta_convolve, (grid_size){tokens, key_rows + shape.value_heads, 1},
-                HEAD_THREADS, sizeof(reduction_space), &net);
-
-    bool is_short = shape.key_dim <= SHORT_KEY_DIM;
-    uint32_t columns = DELTA_THREADS / (is_short ? SHORT_KEY_LANES : WARP);
-    plan_launch(plan, is_short ? KERNEL_delta_rule_128 : KERNEL_delta_rule_1024,
-                (grid_size){ceil_div(shape.value_dim, columns), shape.value_heads, 1}, DELTA_THREADS, 0,
-                &net);
-    plan_launch(plan, KERNEL_delta_finish, (grid_size){tokens, shape.value_heads, 1}, HEAD_THREADS,
-                sizeof(reduction_space), &net);
-}
-
 static uint64_t walk(const launcher *target, const gpu_step *step) {
-    step_plan plan = {target, target ? target->multiprocessors : 1, step->tokens, step->workspace, 0};
+    step_plan plan = {target,    target ? target->multiprocessors : 1, step->tokens, step->workspace, 0,
+                      step->next};
     if (!step->tokens)
         return 0;
     switch (step->kind) {
@@ -110,13 +95,16 @@ static uint64_t walk(const launcher *target, const gpu_step *step) {
         plan_ffn(&plan, &step->ffn);
         break;
     case STEP_ROUTE:
-        plan_route(&plan, &step->route);
+        plan_route(&plan, &step->project, &step->route);
         break;
     case STEP_COMBINE:
         plan_combine(&plan, &step->combine);
         break;
+    case STEP_EXPERTS:
+        plan_experts(&plan, &step->experts);
+        break;
     case STEP_CACHE_HEADS:
-        plan_cache_heads(&plan, &step->cache_heads);
+        plan_cache_heads(&plan, &step->project, &step->cache_heads);
         break;
     case STEP_CACHE_LATENTS:
         plan_cache_latents(&plan, &step->cache_latents);

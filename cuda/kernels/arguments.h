@@ -8,11 +8,15 @@
  * hold. */
 #define KERNELS(X)                                                                                           \
     X(quantize_rows, product, MAX_BLOCK_THREADS, 1)                                                          \
-    X(multiply_vector, product, VECTOR_THREADS, 3)                                                           \
+    X(multiply_rows, product, PANEL_THREADS, 1)                                                              \
+    X(multiply_and_cache, caching_product, PANEL_THREADS, 1)                                                 \
+    X(multiply_and_route, routing_product, PANEL_THREADS, 1)                                                 \
+    X(experts_up, expert_products, PANEL_THREADS, 1)                                                         \
+    X(experts_down, expert_products, PANEL_THREADS, 1)                                                       \
     X(multiply_tiles, product, TILES_THREADS, 3)                                                             \
     X(multiply_floats, product, FLOATS_THREADS, 2)                                                           \
     X(route_tokens, route_step, MAX_BLOCK_THREADS, 1)                                                        \
-    X(combine_experts, combine_step, COMBINE_THREADS, 1)                                                     \
+    X(combine_experts, combining, COMBINE_THREADS, 1)                                                        \
     X(cache_heads, cache_heads_step, HEAD_THREADS, 1)                                                        \
     X(cache_latents, cache_latents_step, HEAD_THREADS, 1)                                                    \
     X(cache_index, index_step, HEAD_THREADS, 1)                                                              \
@@ -30,11 +34,13 @@
     X(delta_rule_128, delta_net, DELTA_THREADS, 2)                                                           \
     X(delta_rule_1024, delta_net, DELTA_THREADS, 2)                                                          \
     X(delta_finish, delta_net, HEAD_THREADS, 1)                                                              \
+    X(delta_rows, delta_net, DELTA_ROWS_THREADS, 1)                                                          \
     X(candidates_scan, shortlisting, SCAN_THREADS, 1)                                                        \
     X(candidates_list, shortlisting, MAX_BLOCK_THREADS, 1)                                                   \
     X(probe, probing, WARP, 1)
 
-enum { WARP = 32, MAX_BLOCK_THREADS = 1024, ARRIVAL_COUNTERS = 16384 };
+enum { WARP = 32, MAX_BLOCK_THREADS = 1024 };
+enum { ARRIVAL_COUNTERS = MAX_DECODE_ROWS * 4096 }; /* one for each head of each token */
 
 /* Kernels that give a warp or a block to each head. */
 enum { HEAD_WARPS = 4, HEAD_THREADS = HEAD_WARPS * WARP };
@@ -57,16 +63,14 @@ typedef struct {
 typedef struct {
     projection_part what;
     uint64_t head_bytes;
-    uint32_t first_block;
-    uint32_t split_bits; /* multiply_vector: two to this power of warps share the columns of a band */
+    uint32_t first_block, panel_rows;
 } product_part;
 
 typedef struct {
     input_rows input;
     const float *ups; /* if not NULL, the input is the activation of its values and these */
     activation_desc activation;
-    int8_t *codes;       /* the input as quantize_rows leaves it: [rows, groups, GROUP_SIZE]; or NULL */
-    group_scale *scales; /* [rows, groups] */
+    bool folds_norm; /* quantize_rows puts the norm's factor in the scales */
     uint32_t tokens, heads, part_count;
     product_part parts[MAX_PROJECTION_PARTS];
     float scale;
@@ -75,17 +79,28 @@ typedef struct {
     const expert_group *groups;
     const uint32_t *input_slots, *output_slots; /* NULL for 0, 1, 2... */
     uint32_t slots_per_input;                   /* 0 is as good as 1, and spares a division */
+
+    /* Without tensor cores, a run comes in pieces, and a block has some panels of weight rows for one piece.
+     * So many warps share the columns of each panel. */
+    uint32_t pieces, piece_tokens, panels, splits;
+    handoff next;
 } product;
 
-enum { VECTOR_WARPS = 8, VECTOR_THREADS = VECTOR_WARPS * WARP, FLOAT_BAND_ROWS = 4 };
-/* Every block of multiply_vector quantizes an input up to this wide for itself. */
-enum { MAX_FUSED_COLUMNS = 8192 };
+/* A panel is a group of the next input, so its block can quantize it. */
+enum { PANEL_ROWS = GROUP_SIZE, FLOAT_BAND_ROWS = 8, PANEL_WARPS = 16, PANEL_THREADS = PANEL_WARPS * WARP };
+enum { MAX_PIECE_TOKENS = 16, MAX_PANEL_SUMS = 128 /* warps times tokens */ };
+enum { WARP_GROUPS = 2, WARP_FLOATS = 8 * WARP }; /* the columns that a warp takes at a time */
+
+/* The sums follow: [warps, piece_tokens, PANEL_ROWS]. */
+typedef struct {
+    uint32_t inputs[MAX_PIECE_TOKENS], outputs[MAX_PIECE_TOKENS]; /* the rows of each token */
+    uint32_t count, is_last, unused[2];
+} panel_space;
 
 typedef struct {
-    int8_t codes[MAX_FUSED_COLUMNS];
-    group_scale scales[MAX_FUSED_COLUMNS / GROUP_SIZE];
-    float sums[VECTOR_WARPS][TILE_ROWS], squares[VECTOR_WARPS];
-} vector_space;
+    product heads;
+    cache_heads_step step;
+} caching_product;
 
 enum { TILES_THREADS = 128, WARP_BANDS = 2, TILES_ROWS = TILES_THREADS / WARP * WARP_BANDS * TILE_ROWS };
 enum { STAGE_GROUPS = 2 };
@@ -95,7 +110,7 @@ typedef struct {
         int8_t codes[RUN_TOKENS + 1][GROUP_SIZE]; /* the spare row shifts the next group's banks */
         group_scale scales[RUN_TOKENS];
     } stages[2][STAGE_GROUPS];
-    size_t first_groups[RUN_TOKENS]; /* of each token, in the quantized input */
+    const quantized_group *inputs[RUN_TOKENS];
     float *outputs[RUN_TOKENS];
 } tiles_space;
 
@@ -108,7 +123,26 @@ typedef struct {
 
 /* ---- Routing ---- */
 
-enum { COMBINE_THREADS = 256 };
+enum { COMBINE_THREADS = 128 };
+
+typedef struct {
+    combine_step step;
+    handoff next;
+} combining;
+
+typedef struct {
+    product scores;
+    route_step step;
+    uint32_t blocks; /* of each token */
+} routing_product;
+
+/* The gates and ups, or the downs. Each slot has a block for each panel, and those of the shared network come
+ * first. The handoffs are to the downs. */
+typedef struct {
+    product routed, shared;
+    uint32_t shared_blocks, slots;
+    combining combine;
+} expert_products;
 
 /* A score and a key for each expert follow, and a key for each group of them. */
 typedef struct {
@@ -143,7 +177,8 @@ typedef struct {
  * The queries of one KV head are rows, token by token. A grid is blocks of rows by KV heads by splits of the
  * positions. */
 
-enum { MAX_SPLITS = 64, MERGE_WARPS = 8, MERGE_THREADS = MERGE_WARPS * WARP };
+/* A split has at least this many tiles, so a short context leaves most blocks of the grid idle. */
+enum { MAX_SPLITS = 64, MIN_SPLIT_TILES = 2, MERGE_THREADS = 64 };
 
 /* A softmax over part of the positions, before its division. A sum of 0 means that it saw none. */
 typedef struct {
@@ -154,8 +189,11 @@ typedef struct {
     attend_step step;
     uint32_t tokens, group, splits;
     uint32_t token_rows; /* the group, padded where no block may have two tokens */
-    softmax_part *parts; /* [tokens, heads, splits], if there are several */
-    float *mixes;        /* [tokens, heads, splits, value_dim] */
+    uint32_t block_rows, tile_positions;
+    softmax_part *parts; /* [tokens, heads, splits], or NULL if there is nothing to merge */
+    float *mixes;        /* [tokens, heads, splits, value_dim rounded up to 8] */
+    bool last_block_merges;
+    handoff next; /* of the merging */
 } attending;
 
 enum { PLAIN_ROWS = 8 };
@@ -185,14 +223,15 @@ enum { ROW_PADDING = 8 }; /* halves that put eight rows in different banks */
 #define ATTEND_BYTES(dim, rows, latent)                                                                      \
     (VALUE_TILE_BYTES(dim, rows) + SHARED_SCORE_BYTES(dim, rows) + ((latent) ? 0 : KEY_TILE_BYTES(dim, rows)))
 
-typedef struct {
-    float mixes[MERGE_WARPS][WARP];
-} merge_space;
-
 /* ---- The delta net ---- */
 
 /* A column of the state lies in the registers of 8 lanes, or of a whole warp if keys are longer than this. */
-enum { DELTA_THREADS = 128, SHORT_KEY_DIM = 128, SHORT_KEY_LANES = 8 };
+enum {
+    SHORT_KEY_DIM = MAX_JOINT_KEY_DIM,
+    SHORT_KEY_LANES = 8,
+    DELTA_THREADS = 128,
+    DELTA_ROWS_THREADS = 512
+};
 
 typedef struct {
     float decay, beta;
@@ -202,9 +241,11 @@ typedef struct {
     delta_step step;
     uint32_t tokens, channels;
     uint32_t key_stride;     /* key_dim, padded with zeros to a multiple of 4 */
-    float *queries_and_keys; /* [tokens, 2, key_heads, key_stride] */
+    uint32_t key_rows;       /* the key heads, or the value heads where each convolves its own */
+    float *queries_and_keys; /* [tokens, 2, key_rows, key_stride] */
     float *values;           /* [tokens, value_heads, value_dim] */
     delta_gate *gates;       /* [tokens, value_heads] */
+    handoff next;
 } delta_net;
 
 /* ---- Candidates ---- */

@@ -3,6 +3,7 @@
 #define CUDA_KERNELS_ATTEND_CUH
 
 #include "cuda/kernels/cache.cuh"
+#include "cuda/kernels/eights.cuh"
 
 /* Places in the cache or, for a token with a selection, in that. */
 struct range {
@@ -23,11 +24,40 @@ DEVICE range visible(const attend_step &s, uint32_t position) {
     return {s.window && position >= s.window ? position + 1 - s.window : 0, position + 1};
 }
 
+/* How the places that a block of rows sees are split. Only as many splits are used as their number repays. */
+struct splitting {
+    range places;
+    uint32_t first_token, first_position;
+    uint32_t start, length, count; /* in whole tiles */
+};
+
+DEVICE splitting split_places(const attending &a, uint32_t first_row) {
+    uint32_t first_token = first_row / a.token_rows, position = position_of(a.step.position, first_token);
+    uint32_t last_token = min((first_row + a.block_rows - 1) / a.token_rows, a.tokens - 1);
+    range places = {visible(a.step, position).begin,
+                    visible(a.step, position + last_token - first_token).end};
+    uint32_t skipped = places.begin / a.tile_positions,
+             tiles = divide_up(places.end, a.tile_positions) - skipped;
+    uint32_t each = max(divide_up(tiles, a.splits), (uint32_t)MIN_SPLIT_TILES);
+    return {places,
+            first_token,
+            position,
+            skipped * a.tile_positions,
+            each * a.tile_positions,
+            divide_up(tiles, each)};
+}
+
 struct block_share {
-    uint32_t first_row, first_position; /* the latter of token 0 */
-    range places;                       /* that any row sees, within this split */
-    uint32_t first_tile;       /* the place where the first tile starts; not below places.end if none */
+    uint32_t first_row, splits;
+    uint32_t token_0_position; /* if the block's first token followed it */
+    range places;              /* that any row sees, within this split */
+    uint32_t first_tile;       /* the place where the first tile starts */
     const uint32_t *selection; /* or NULL */
+    cache_view cache;
+
+    METHOD bool is_idle() const {
+        return blockIdx.z >= splits;
+    }
 
     METHOD uint32_t position_at(uint32_t place) const {
         return selection ? load_constant<uint32_t>(selection + place) : place;
@@ -35,21 +65,18 @@ struct block_share {
 };
 
 /* The last rows see the most, so they start first. */
-DEVICE block_share share_of(const attending &a, uint32_t rows, uint32_t tile_positions) {
-    block_share share;
-    share.first_row = (gridDim.x - 1 - blockIdx.x) * rows;
-    share.first_position = position_of(a.step.position, 0);
-    uint32_t first_token = share.first_row / a.token_rows, position = share.first_position + first_token;
-    uint32_t last_token = min((share.first_row + rows - 1) / a.token_rows, a.tokens - 1);
-    uint32_t begin = visible(a.step, position).begin,
-             end = visible(a.step, share.first_position + last_token).end;
-    uint32_t start = begin / tile_positions * tile_positions;
-    uint32_t length = divide_up(divide_up(end - start, tile_positions), a.splits) * tile_positions;
-    share.first_tile = start + blockIdx.z * length;
-    share.places = {max(begin, share.first_tile), min(end, share.first_tile + length)};
-    share.selection =
-        has_selection(a.step, position) ? a.step.selection + (size_t)first_token * a.step.top_k : nullptr;
-    return share;
+DEVICE block_share share_of(const attending &a) {
+    uint32_t first_row = (gridDim.x - 1 - blockIdx.x) * a.block_rows;
+    splitting s = split_places(a, first_row);
+    uint32_t first_tile = s.start + blockIdx.z * s.length;
+    bool selects = has_selection(a.step, s.first_position);
+    return {first_row,
+            s.count,
+            s.first_position - s.first_token,
+            {max(s.places.begin, first_tile), min(s.places.end, first_tile + s.length)},
+            first_tile,
+            selects ? a.step.selection + (size_t)s.first_token * a.step.top_k : nullptr,
+            cache_of(a.step, s.first_token)};
 }
 
 struct query_row {
@@ -63,7 +90,7 @@ DEVICE query_row row_of(const attending &a, const block_share &share, uint32_t o
     uint32_t token = (share.first_row + offset) / a.token_rows,
              member = (share.first_row + offset) % a.token_rows;
     uint32_t head = blockIdx.y * a.group + member;
-    range seen = visible(a.step, share.first_position + token);
+    range seen = visible(a.step, share.token_0_position + token);
     return {token < a.tokens && member < a.group,
             head,
             (size_t)token * a.step.heads + head,
@@ -92,48 +119,80 @@ DEVICE mix_target output_of(const attend_step &s, size_t index, uint32_t head, s
             __fdividef(1, whole.sum + (s.sinks ? expf(s.sinks[head] - whole.peak) : 0))};
 }
 
+DEVICE uint32_t mix_stride(const attending &a) {
+    return divide_up(a.step.value_dim, 8) * 8;
+}
+
 DEVICE mix_target finish_row(const attending &a, const query_row &row, softmax_part part, bool is_leader) {
-    if (a.splits == 1)
+    if (!a.parts)
         return output_of(a.step, row.index, row.head, part);
     size_t index = row.index * a.splits + blockIdx.z;
     if (is_leader)
         a.parts[index] = part;
-    return {a.mixes + index * a.step.value_dim, nullptr, 1};
+    return {a.mixes + index * mix_stride(a), nullptr, 1};
 }
 
-/* The grid is [tokens, heads] by 32 dimensions, and the warps share the splits. */
-DEVICE void run_attend_merge(const attending &a) {
-    merge_space &space = shared_memory<merge_space>();
-    size_t first = (size_t)blockIdx.x * a.splits;
-    uint32_t dim = a.step.value_dim, d = blockIdx.y * WARP + lane_index();
-    float mixes[MAX_SPLITS / MERGE_WARPS];
-    UNROLLED_FOR (uint32_t i = 0; i < MAX_SPLITS / MERGE_WARPS; i++) {
-        uint32_t split = i * MERGE_WARPS + warp_index();
-        mixes[i] = split < a.splits && d < dim ? a.mixes[(first + split) * dim + d] : 0;
+/* ---- Merging the splits ---- */
+
+enum { SPLITS_IN_FLIGHT = 8 };
+
+/* A running softmax over the splits, for eight dimensions. */
+DEVICE softmax_part add_splits(const attending &a, size_t first, uint32_t count, uint32_t d,
+                               float (&sums)[8]) {
+    softmax_part whole = {-INFINITY, 0};
+    ROLLED_FOR (uint32_t done = 0; done < count; done += SPLITS_IN_FLIGHT) {
+        float2 parts[SPLITS_IN_FLIGHT];
+        float mixes[SPLITS_IN_FLIGHT][8];
+        UNROLLED_FOR (uint32_t i = 0; i < SPLITS_IN_FLIGHT; i++) {
+            size_t index = first + min(done + i, count - 1);
+            parts[i] = load<float2>(a.parts + index);
+            unpack(load<float4>(a.mixes + index * mix_stride(a) + d), mixes[i]);
+            unpack(load<float4>(a.mixes + index * mix_stride(a) + d + 4), mixes[i] + 4);
+        }
+        UNROLLED_FOR (uint32_t i = 0; i < SPLITS_IN_FLIGHT; i++) {
+            float peak = fmaxf(whole.peak, parts[i].x), fade = weight_under(whole.peak, peak);
+            float share = done + i < count ? weight_under(parts[i].x, peak) : 0;
+            whole = {peak, whole.sum * fade + parts[i].y * share};
+            UNROLLED_FOR (int j = 0; j < 8; j++)
+                sums[j] = sums[j] * fade + mixes[i][j] * share;
+        }
     }
-    softmax_part parts[MAX_SPLITS / WARP], whole = {-INFINITY, 0};
-    UNROLLED_FOR (uint32_t i = 0; i < MAX_SPLITS / WARP; i++) {
-        uint32_t split = i * WARP + lane_index();
-        parts[i] = split < a.splits ? a.parts[first + split] : softmax_part{-INFINITY, 0};
-        whole.peak = fmaxf(whole.peak, parts[i].peak);
-    }
-    whole.peak = lanes_max(whole.peak);
-    float shares[MAX_SPLITS / WARP], mix = 0;
-    UNROLLED_FOR (uint32_t i = 0; i < MAX_SPLITS / WARP; i++) {
-        shares[i] = weight_under(parts[i].peak, whole.peak);
-        whole.sum += parts[i].sum * shares[i];
-    }
-    whole.sum = lanes_sum(whole.sum);
-    UNROLLED_FOR (uint32_t i = 0; i < MAX_SPLITS / MERGE_WARPS; i++)
-        mix += mixes[i] * __shfl_sync(ALL_LANES, shares[i * MERGE_WARPS / WARP],
-                                      (i * MERGE_WARPS + warp_index()) % WARP);
-    space.mixes[warp_index()][lane_index()] = mix;
-    __syncthreads();
-    if (warp_index() || d >= dim)
+    return whole;
+}
+
+/* A group of the dimensions of query `index` in [tokens, heads], by eight lanes. The whole warp must come. */
+DEVICE void merge_group(const attending &a, size_t index, uint32_t group, uint32_t splits, bool exists) {
+    const attend_step &s = a.step;
+    uint32_t d = group * GROUP_SIZE + column_in_group(), width = exists ? s.value_dim : 0;
+    float mixes[8] = {}, gates[8];
+    softmax_part whole = add_splits(a, index * a.splits, d < width ? splits : 0, d, mixes);
+    mix_target target = output_of(s, index, index % s.heads, whole);
+    read_eight(target.gates, d, target.gates ? width : 0, gates);
+    UNROLLED_FOR (int i = 0; i < 8; i++)
+        mixes[i] = target.gates ? gated(mixes[i] * target.factor, gates[i]) : mixes[i] * target.factor;
+    write_eight(target.values, d, width, mixes);
+    hand_off(a.next, index, d, s.value_dim, mixes, exists);
+}
+
+/* The end of a block that has one token. The shared memory is free by now. */
+DEVICE void merge_if_last(const attending &a, const block_share &share) {
+    if (!a.last_block_merges ||
+        !last_to_arrive(blockIdx.x * gridDim.y + blockIdx.y, share.splits, shared_memory<uint32_t>()))
         return;
-    UNROLLED_FOR (int warp = 1; warp < MERGE_WARPS; warp++)
-        mix += space.mixes[warp][lane_index()];
-    output_of(a.step, blockIdx.x, blockIdx.x % a.step.heads, whole).write(d, mix);
+    uint32_t groups = divide_up(a.step.value_dim, GROUP_SIZE);
+    uint32_t rows = min(a.group - share.first_row % a.token_rows, a.block_rows);
+    size_t first = row_of(a, share, 0).index;
+    each_group(rows * groups, [&](uint32_t item, bool exists) {
+        merge_group(a, first + item / groups, item % groups, share.splits, exists);
+    });
+}
+
+/* A block for each of [tokens, heads]. */
+DEVICE void run_attend_merge(const attending &a) {
+    uint32_t row = blockIdx.x / a.step.heads * a.token_rows + blockIdx.x % a.group;
+    uint32_t splits = split_places(a, row - row % a.block_rows).count;
+    each_group(divide_up(a.step.value_dim, GROUP_SIZE),
+               [&](uint32_t group, bool exists) { merge_group(a, blockIdx.x, group, splits, exists); });
 }
 
 #endif

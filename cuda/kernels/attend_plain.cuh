@@ -6,8 +6,8 @@
 #include "cuda/kernels/attend.cuh"
 #include "cuda/kernels/score.cuh"
 
-DEVICE cached_row value_at(const attend_step &s, uint32_t position) {
-    return cached_value(s.cache, blockIdx.y, s.latent ? s.key_dim : s.value_dim, position);
+DEVICE cached_row value_at(const attend_step &s, const block_share &share, uint32_t position) {
+    return cached_value(share.cache, blockIdx.y, s.latent ? s.key_dim : s.value_dim, position);
 }
 
 DEVICE void score_tile(const attending &a, const block_share &share, uint32_t tile, plain_space &space) {
@@ -17,8 +17,8 @@ DEVICE void score_tile(const attending &a, const block_share &share, uint32_t ti
     uint32_t position = wanted ? share.position_at(place) : 0;
     float scores[PLAIN_ROWS];
     score_key(
-        s.latent ? value_at(s, position) : cached_key(s.cache, blockIdx.y, s.key_dim, position), wanted,
-        s.key_dim,
+        s.latent ? value_at(s, share, position) : cached_key(share.cache, blockIdx.y, s.key_dim, position),
+        wanted, s.key_dim,
         [&](uint32_t r) {
             query_row row = row_of(a, share, r);
             return row.exists ? s.queries + row.index * s.key_dim : nullptr;
@@ -46,12 +46,13 @@ DEVICE void weigh_tile(plain_space &space) {
     }
 }
 
-DEVICE void mix_tile(const attend_step &s, range within, const plain_space &space, float *mixes) {
+DEVICE void mix_tile(const attend_step &s, const block_share &share, range within, const plain_space &space,
+                     float *mixes) {
     for (uint32_t d = threadIdx.x; d < s.value_dim; d += SCORE_THREADS) {
         float sums[PLAIN_ROWS] = {};
         UNROLLED_BY(8)
         for (uint32_t i = within.begin; i < within.end; i++) {
-            float value = value_at(s, space.positions[i]).read(d), weights[PLAIN_ROWS];
+            float value = value_at(s, share, space.positions[i]).read(d), weights[PLAIN_ROWS];
             UNROLLED_FOR (int r = 0; r < PLAIN_ROWS; r += 4)
                 unpack(load<float4>(&space.weights[i][r]), weights + r);
             UNROLLED_FOR (int r = 0; r < PLAIN_ROWS; r++)
@@ -66,7 +67,9 @@ DEVICE void run_attend_plain(const attending &a) {
     plain_space &space = shared_memory<plain_space>();
     float *mixes = (float *)(&space + 1);
     uint32_t dim = a.step.value_dim;
-    block_share share = share_of(a, PLAIN_ROWS, SCORE_THREADS);
+    block_share share = share_of(a);
+    if (share.is_idle())
+        return;
     for (uint32_t i = threadIdx.x; i < PLAIN_ROWS * dim; i += SCORE_THREADS)
         mixes[i] = 0;
     if (threadIdx.x < PLAIN_ROWS)
@@ -80,7 +83,7 @@ DEVICE void run_attend_plain(const attending &a) {
         __syncthreads();
         range within = {max(share.places.begin, tile) - tile,
                         min(share.places.end - tile, (uint32_t)SCORE_THREADS)};
-        mix_tile(a.step, within, space, mixes);
+        mix_tile(a.step, share, within, space, mixes);
     }
     for (uint32_t r = 0; r < PLAIN_ROWS; r++) {
         query_row row = row_of(a, share, r);
@@ -90,6 +93,7 @@ DEVICE void run_attend_plain(const attending &a) {
         for (uint32_t d = threadIdx.x; d < dim; d += SCORE_THREADS)
             target.write(d, mixes[r * dim + d]);
     }
+    merge_if_last(a, share);
 }
 
 #endif

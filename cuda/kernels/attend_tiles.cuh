@@ -64,7 +64,7 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
     /* A key past the end may be anything, as its score is replaced. */
     METHOD void stage_keys(uint32_t tile) const {
         uint32_t dim = a.step.key_dim, eight = threadIdx.x % (POSITIONS / 8) * 8;
-        const uint8_t *first = cached_key(a.step.cache, blockIdx.y, dim, tile + eight).first;
+        const uint8_t *first = cached_key(share.cache, blockIdx.y, dim, tile + eight).first;
         UNROLLED_FOR (uint32_t i = 0; i < KEY_DIM; i += ATTEND_THREADS / (POSITIONS / 8)) {
             uint32_t d = i + threadIdx.x / (POSITIONS / 8);
             start_copy<uint4>(&keys()[d][eight],
@@ -79,7 +79,7 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
             uint32_t row = i + threadIdx.x / 8;
             bool wanted = share.places.has(tile + row);
             uint32_t position = !wanted ? tile : LATENT ? share.position_at(tile + row) : tile + row;
-            const uint8_t *first = cached_value(a.step.cache, blockIdx.y, dim, position).first;
+            const uint8_t *first = cached_value(share.cache, blockIdx.y, dim, position).first;
             UNROLLED_FOR (uint32_t j = 0; j < KEY_DIM; j += 64) {
                 uint32_t d = j + threadIdx.x % 8 * 8;
                 start_copy<uint4>(&values()[row][d], first + (d < dim ? d : 0) * sizeof(uint16_t),
@@ -162,8 +162,7 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
 
     /* The values arrive while the keys are scored, and the next keys while the values are mixed. */
     METHOD void sweep_many() {
-        if (share.first_tile < share.places.end)
-            stage_keys(share.first_tile);
+        stage_keys(share.first_tile);
         for (uint32_t tile = share.first_tile; tile < share.places.end; tile += POSITIONS) {
             finish_copies();
             __syncthreads();
@@ -221,14 +220,17 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
     }
 
     static METHOD void run(const attending &work) {
-        tile_attention self = {work, share_of(work, ROWS, POSITIONS), {}, {}, {},
-                               {},   {{-INFINITY, 0}, {-INFINITY, 0}}};
+        tile_attention self = {work, share_of(work), {}, {}, {}, {}, {{-INFINITY, 0}, {-INFINITY, 0}}};
+        if (self.share.is_idle())
+            return;
         self.load_queries();
         if constexpr (SHARERS > 1)
             self.sweep_few();
         else
             self.sweep_many();
         self.finish();
+        if constexpr (SHARERS > 1)
+            merge_if_last(work, self.share);
     }
 };
 

@@ -6,7 +6,15 @@
 #include "cuda/kernels/common.cuh"
 
 DEVICE uint32_t position_of(const position_view &position, uint32_t token) {
-    return load_constant<uint32_t>(position.start) + position.offset + token;
+    return load_constant<uint32_t>((const uint8_t *)position.start + token * position.stride) +
+           position.offset + (position.stride ? 0 : token);
+}
+
+/* That of the token's sequence. */
+template <class STEP> DEVICE cache_view cache_of(const STEP &step, uint32_t token) {
+    cache_view cache = step.cache;
+    cache.pages += token * step.position.stride / sizeof *cache.pages;
+    return cache;
 }
 
 /* Elements of the cache, `stride` apart. It must read and write each of KERNEL_KV_TYPES. */
@@ -68,47 +76,58 @@ DEVICE void rotate_head(const rope_view &rope, uint32_t position, uint32_t dim, 
         write(d, read(d));
 }
 
-DEVICE void copy_values(const cache_heads_step &s, uint32_t head, uint32_t position) {
-    uint32_t dim = s.shape.head_dim;
-    const float *values = s.values + ((size_t)blockIdx.x * s.shape.kv_heads + head) * dim;
-    UNROLLED_BY(4)
-    for (uint32_t d = lane_index(); d < dim; d += WARP)
-        cached_value(s.cache, head, dim, position).write(d, load_constant<float>(values + d));
+enum head_kind { QUERY_HEAD, KEY_HEAD, VALUE_HEAD, HEAD_KINDS };
+
+DEVICE uint32_t head_count(const cache_heads_step &s, head_kind kind) {
+    return kind == QUERY_HEAD ? s.shape.heads : s.shape.kv_heads;
 }
 
-/* The grid's depth is queries, keys and values. A norm over all heads needs them in one block. */
+DEVICE const float *heads_of(const cache_heads_step &s, head_kind kind, size_t token) {
+    const float *rows = kind == QUERY_HEAD ? s.queries : kind == KEY_HEAD ? s.keys : s.values;
+    return rows + token * head_count(s, kind) * s.shape.head_dim;
+}
+
+/* By one warp. `factor` is that of a norm over all heads. */
+DEVICE void cache_head(const cache_heads_step &s, head_kind kind, uint32_t token, uint32_t head,
+                       float factor) {
+    uint32_t dim = s.shape.head_dim, position = position_of(s.position, token);
+    const float *values = heads_of(s, kind, token) + head * dim;
+    if (kind == VALUE_HEAD) {
+        cached_row target = cached_value(cache_of(s, token), head, dim, position);
+        UNROLLED_BY(4)
+        for (uint32_t d = lane_index(); d < dim; d += WARP)
+            target.write(d, values[d]);
+        return;
+    }
+    const float *norm = kind == QUERY_HEAD ? s.query_norm : s.key_norm;
+    if (s.shape.qk_norm == QK_NORM_PER_HEAD) {
+        factor = warp_rms_factor(values, dim, s.norm_eps);
+        __syncwarp(); /* other lanes overwrite what this one has read, and a shuffle orders no memory */
+    }
+    uint32_t skip = s.shape.qk_norm == QK_NORM_ALL_HEADS ? head * dim : 0;
+    cached_row target = kind == QUERY_HEAD ? cached_row{(uint8_t *)values, 1, KV_F32}
+                                           : cached_key(cache_of(s, token), head, dim, position);
+    rotate_head(
+        s.rope, position, dim,
+        [&](uint32_t d) {
+            return s.shape.qk_norm == QK_NORM_NONE ? values[d] : values[d] * factor * norm[skip + d];
+        },
+        [&](uint32_t d, float value) {
+            target.write(d, kind == QUERY_HEAD ? value * s.shape.scale : value);
+        });
+}
+
+/* The grid's depth is the kind of head. A norm over all heads needs them in one block. */
 DEVICE void run_cache_heads(const cache_heads_step &s) {
-    bool is_query = blockIdx.z == 0, is_value = blockIdx.z == 2;
-    uint32_t count = is_query ? s.shape.heads : s.shape.kv_heads, dim = s.shape.head_dim;
-    uint32_t position = position_of(s.position, blockIdx.x);
-    float *heads = (is_query ? s.queries : s.keys) + (size_t)blockIdx.x * count * dim, factor = 1;
-    if (s.shape.qk_norm == QK_NORM_ALL_HEADS && !is_value) {
-        float squares = some_squares(heads, count * dim, threadIdx.x, HEAD_THREADS);
-        factor = rms_factor(block_sum(squares, shared_memory<reduction_space>()), count * dim, s.norm_eps);
+    head_kind kind = (head_kind)blockIdx.z;
+    uint32_t count = head_count(s, kind), width = count * s.shape.head_dim;
+    float factor = 1;
+    if (s.shape.qk_norm == QK_NORM_ALL_HEADS && kind != VALUE_HEAD) {
+        float squares = some_squares(heads_of(s, kind, blockIdx.x), width, threadIdx.x, HEAD_THREADS);
+        factor = rms_factor(block_sum(squares, shared_memory<reduction_space>()), width, s.norm_eps);
     }
-    for (uint32_t head = blockIdx.y * HEAD_WARPS + warp_index(); head < count;
-         head += gridDim.y * HEAD_WARPS) {
-        if (is_value) {
-            copy_values(s, head, position);
-            continue;
-        }
-        float *values = heads + head * dim;
-        const float *norm = is_query ? s.query_norm : s.key_norm;
-        if (s.shape.qk_norm == QK_NORM_PER_HEAD) {
-            prefetch(norm + lane_index() * dim / WARP);
-            factor = warp_rms_factor(values, dim, s.norm_eps);
-            __syncwarp(); /* other lanes overwrite what this one has read, and a shuffle orders no memory */
-        }
-        uint32_t skip = s.shape.qk_norm == QK_NORM_ALL_HEADS ? head * dim : 0;
-        cached_row target =
-            is_query ? cached_row{(uint8_t *)values, 1, KV_F32} : cached_key(s.cache, head, dim, position);
-        rotate_head(
-            s.rope, position, dim,
-            [&](uint32_t d) {
-                return s.shape.qk_norm == QK_NORM_NONE ? values[d] : values[d] * factor * norm[skip + d];
-            },
-            [&](uint32_t d, float value) { target.write(d, is_query ? value * s.shape.scale : value); });
-    }
+    for (uint32_t head = blockIdx.y * HEAD_WARPS + warp_index(); head < count; head += gridDim.y * HEAD_WARPS)
+        cache_head(s, kind, blockIdx.x, head, factor);
 }
 
 /* The compressed row counts as one more head. */
@@ -128,7 +147,7 @@ DEVICE void run_cache_latents(const cache_latents_step &s) {
     } else {
         const float *row = s.compressed + (size_t)blockIdx.x * (rank + dims);
         source = row + rank;
-        target = cached_value(s.cache, 0, rank + dims, position);
+        target = cached_value(cache_of(s, blockIdx.x), 0, rank + dims, position);
         float factor = warp_rms_factor(row, rank, s.shape.norm_eps);
         UNROLLED_BY(8)
         for (uint32_t d = lane_index(); d < rank; d += WARP)
@@ -157,7 +176,7 @@ DEVICE void run_cache_index(const index_step &s) {
         for (uint32_t d = lane_index(); d < dim; d += WARP)
             squares += (key[d] - mean) * (key[d] - mean);
         float factor = rms_factor(lanes_sum(squares), dim, s.shape.norm_eps);
-        cached_row target = cached_key(s.cache, 0, dim, position);
+        cached_row target = cached_key(cache_of(s, blockIdx.x), 0, dim, position);
         rotate_head(
             s.rope, position, dim,
             [&](uint32_t d) { return (key[d] - mean) * factor * s.norm[d] + s.norm_bias[d]; },

@@ -1,26 +1,46 @@
-/* The gated delta net: the convolution, the rule itself, and the gated norm. */
+/* The gated delta net: the convolution, the rule itself, and the gated norm. A prompt has a kernel for each,
+ * and decoding has one for all three. */
 #ifndef CUDA_KERNELS_DELTA_CUH
 #define CUDA_KERNELS_DELTA_CUH
 
-#include "cuda/kernels/common.cuh"
+#include "cuda/kernels/eights.cuh"
 
-DEVICE float *remembered_inputs(const delta_step &s) {
-    return s.state + (size_t)s.shape.value_heads * s.shape.key_dim * s.shape.value_dim;
+/* The tokens of one sequence. */
+struct delta_run {
+    float *state;
+    uint32_t first, end;
+};
+
+DEVICE delta_run whole_run(const delta_net &n) {
+    return {n.step.state, 0, n.tokens};
 }
 
-/* Rows count through the remembered inputs and then the new ones. */
-DEVICE float conv_input(const delta_net &n, size_t row, uint32_t channel) {
+DEVICE float *remembered_inputs(const delta_net &n, const delta_run &run) {
+    const delta_desc &shape = n.step.shape;
+    return run.state + (size_t)shape.value_heads * shape.key_dim * shape.value_dim;
+}
+
+/* Rows count through the remembered inputs and then the run's. */
+DEVICE float conv_input(const delta_net &n, const delta_run &run, size_t row, uint32_t channel) {
     uint32_t remembered = n.step.shape.conv_width - 1;
-    const float *rows = row < remembered ? remembered_inputs(n.step) : n.step.inputs;
-    return rows[(row < remembered ? row : row - remembered) * n.channels + channel];
+    const float *rows = row < remembered ? remembered_inputs(n, run) : n.step.inputs;
+    return rows[(row < remembered ? row : run.first + row - remembered) * n.channels + channel];
 }
 
-DEVICE float convolved(const delta_net &n, uint32_t token, uint32_t channel) {
+DEVICE float convolved(const delta_net &n, const delta_run &run, uint32_t token, uint32_t channel) {
     float sum = 0;
     UNROLLED_BY(4)
     for (uint32_t tap = 0; tap < n.step.shape.conv_width; tap++)
-        sum += conv_input(n, token + tap, channel) * n.step.taps[(size_t)tap * n.channels + channel];
+        sum += conv_input(n, run, token - run.first + tap, channel) *
+               n.step.taps[(size_t)tap * n.channels + channel];
     return gated(sum, sum);
+}
+
+/* Once nothing reads the old ones. */
+DEVICE void remember_inputs(const delta_net &n, const delta_run &run, uint32_t channel) {
+    for (size_t row = 0; row + 1 < n.step.shape.conv_width; row++)
+        remembered_inputs(n, run)[row * n.channels + channel] =
+            conv_input(n, run, run.end - run.first + row, channel);
 }
 
 DEVICE delta_gate gate_of(const delta_step &s, size_t index, uint32_t head) {
@@ -29,34 +49,54 @@ DEVICE delta_gate gate_of(const delta_step &s, size_t index, uint32_t head) {
             gated(1, s.betas[index])};
 }
 
-/* A block for each token and head: those of the queries, the keys and then the values. */
-DEVICE void run_delta_convolve(const delta_net &n) {
+DEVICE uint32_t key_head_of(const delta_net &n, uint32_t value_head) {
+    return value_head / (n.step.shape.value_heads / n.step.shape.key_heads);
+}
+
+DEVICE float *query_or_key(const delta_net &n, size_t token, bool is_key, uint32_t key_row) {
+    return n.queries_and_keys + ((2 * token + is_key) * n.key_rows + key_row) * n.key_stride;
+}
+
+/* This and the next take one warp. */
+DEVICE void convolve_key(const delta_net &n, const delta_run &run, uint32_t token, bool is_key, uint32_t head,
+                         uint32_t key_row) {
     const delta_desc &shape = n.step.shape;
-    uint32_t token = blockIdx.x, head = blockIdx.y, key_rows = 2 * shape.key_heads;
-    if (head >= key_rows) {
-        head -= key_rows;
-        size_t index = (size_t)token * shape.value_heads + head;
-        if (threadIdx.x == 0)
-            n.gates[index] = gate_of(n.step, index, head);
-        for (uint32_t d = threadIdx.x; d < shape.value_dim; d += HEAD_THREADS)
-            n.values[index * shape.value_dim + d] =
-                convolved(n, token, key_rows * shape.key_dim + head * shape.value_dim + d);
-        return;
-    }
-    float *row = n.queries_and_keys + ((size_t)token * key_rows + head) * n.key_stride, squares = 0;
-    for (uint32_t d = threadIdx.x; d < n.key_stride; d += HEAD_THREADS) {
-        float value = d < shape.key_dim ? convolved(n, token, head * shape.key_dim + d) : 0;
+    float *row = query_or_key(n, token, is_key, key_row), squares = 0;
+    UNROLLED_BY(4)
+    for (uint32_t d = lane_index(); d < n.key_stride; d += WARP) {
+        float value = d < shape.key_dim
+                          ? convolved(n, run, token, (is_key * shape.key_heads + head) * shape.key_dim + d)
+                          : 0;
         row[d] = value;
         squares += value * value;
     }
-    float length = head < shape.key_heads ? 1 / sqrtf((float)shape.key_dim) : 1;
-    float factor = length / sqrtf(block_sum(squares, shared_memory<reduction_space>()) + 1e-6f);
-    for (uint32_t d = threadIdx.x; d < n.key_stride; d += HEAD_THREADS)
+    float factor = (is_key ? 1 : 1 / sqrtf((float)shape.key_dim)) / sqrtf(lanes_sum(squares) + 1e-6f);
+    for (uint32_t d = lane_index(); d < n.key_stride; d += WARP)
         row[d] *= factor;
 }
 
+DEVICE void convolve_value(const delta_net &n, const delta_run &run, uint32_t token, uint32_t head) {
+    const delta_desc &shape = n.step.shape;
+    size_t index = (size_t)token * shape.value_heads + head;
+    if (lane_index() == 0)
+        n.gates[index] = gate_of(n.step, index, head);
+    UNROLLED_BY(4)
+    for (uint32_t d = lane_index(); d < shape.value_dim; d += WARP)
+        n.values[index * shape.value_dim + d] =
+            convolved(n, run, token, 2 * shape.key_heads * shape.key_dim + head * shape.value_dim + d);
+}
+
+/* The grid is tokens by blocks of heads: those of the queries, the keys and then the values. */
+DEVICE void run_delta_convolve(const delta_net &n) {
+    uint32_t head = blockIdx.y * HEAD_WARPS + warp_index(), key_heads = n.step.shape.key_heads;
+    if (head < 2 * key_heads)
+        convolve_key(n, whole_run(n), blockIdx.x, head >= key_heads, head % key_heads, head % key_heads);
+    else if (head < 2 * key_heads + n.step.shape.value_heads)
+        convolve_value(n, whole_run(n), blockIdx.x, head - 2 * key_heads);
+}
+
 /* Each column of the state evolves on its own, in the registers of LANES lanes, through all the tokens. The
- * grid is blocks of columns by value heads. */
+ * grid's height is the value heads. */
 template <int KEY_DIM, int LANES> struct delta_rule {
     static constexpr int COLUMNS = WARP / LANES, OWN = KEY_DIM / LANES;
 
@@ -70,20 +110,20 @@ template <int KEY_DIM, int LANES> struct delta_rule {
         return (i / 4 * LANES + lane_index() / COLUMNS) * 4 + i % 4;
     }
 
-    DEVICE token_input fetch(const delta_net &n, size_t token, uint32_t key_head, uint32_t column) {
+    DEVICE token_input fetch(const delta_net &n, size_t token, uint32_t key_row, uint32_t column) {
         const delta_desc &shape = n.step.shape;
-        const float *query = n.queries_and_keys + (token * 2 * shape.key_heads + key_head) * n.key_stride;
-        const float *key = query + shape.key_heads * n.key_stride;
+        const float *query = query_or_key(n, token, false, key_row),
+                    *key = query_or_key(n, token, true, key_row);
         token_input input;
         UNROLLED_FOR (int i = 0; i < OWN; i += 4) {
             bool wanted = dim_of(i) < n.key_stride;
-            unpack(wanted ? load_constant<float4>(query + dim_of(i)) : float4{}, input.query + i);
-            unpack(wanted ? load_constant<float4>(key + dim_of(i)) : float4{}, input.key + i);
+            unpack(wanted ? load<float4>(query + dim_of(i)) : float4{}, input.query + i);
+            unpack(wanted ? load<float4>(key + dim_of(i)) : float4{}, input.key + i);
         }
         size_t index = token * shape.value_heads + blockIdx.y;
-        float2 gate = load_constant<float2>(n.gates + index);
+        float2 gate = load<float2>(n.gates + index);
         input.gate = {gate.x, gate.y};
-        input.value = load_constant<float>(n.values + index * shape.value_dim + column);
+        input.value = load<float>(n.values + index * shape.value_dim + column);
         return input;
     }
 
@@ -94,24 +134,22 @@ template <int KEY_DIM, int LANES> struct delta_rule {
         return lanes_sum<COLUMNS>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 
-    DEVICE void run(const delta_net &n) {
+    /* The warp's columns start at `first`. Fetching a token AHEAD takes twice the registers. */
+    template <bool AHEAD>
+    DEVICE void evolve(const delta_net &n, const delta_run &run, uint32_t key_row, uint32_t first) {
         const delta_desc &shape = n.step.shape;
-        uint32_t first = (blockIdx.x * (DELTA_THREADS / WARP) + warp_index()) * COLUMNS;
-        if (first >= shape.value_dim)
-            return;
         bool exists = first + lane_index() % COLUMNS < shape.value_dim;
         uint32_t column = exists ? first + lane_index() % COLUMNS : first;
-        uint32_t key_head = blockIdx.y / (shape.value_heads / shape.key_heads);
-        float *stored = n.step.state + (size_t)blockIdx.y * shape.key_dim * shape.value_dim + column,
-              state[OWN];
+        float *stored = run.state + (size_t)blockIdx.y * shape.key_dim * shape.value_dim + column, state[OWN];
         UNROLLED_FOR (int i = 0; i < OWN; i++)
             state[i] = exists && dim_of(i) < shape.key_dim ? stored[dim_of(i) * shape.value_dim] : 0;
 
-        token_input next = fetch(n, 0, key_head, column);
-        UNROLLED_BY(2)
-        for (uint32_t token = 0; token < n.tokens; token++) {
-            token_input input = next;
-            next = fetch(n, min(token + 1, n.tokens - 1), key_head, column);
+        token_input next = fetch(n, run.first, key_row, column);
+        UNROLLED_BY((AHEAD ? 2 : 1))
+        for (uint32_t token = run.first; token < run.end; token++) {
+            token_input input = AHEAD ? next : fetch(n, token, key_row, column);
+            if (AHEAD)
+                next = fetch(n, min(token + 1, run.end - 1), key_row, column);
             float correction = input.gate.beta * (input.value - input.gate.decay * dot(state, input.key));
             UNROLLED_FOR (int i = 0; i < OWN; i++)
                 state[i] = state[i] * input.gate.decay + input.key[i] * correction;
@@ -124,27 +162,90 @@ template <int KEY_DIM, int LANES> struct delta_rule {
             if (exists && dim_of(i) < shape.key_dim)
                 stored[dim_of(i) * shape.value_dim] = state[i];
     }
+
+    DEVICE void run(const delta_net &n) {
+        uint32_t first = (blockIdx.x * (DELTA_THREADS / WARP) + warp_index()) * COLUMNS;
+        if (first < n.step.shape.value_dim)
+            evolve<true>(n, whole_run(n), key_head_of(n, blockIdx.y), first);
+    }
 };
 
 #define run_delta_rule_128 delta_rule<SHORT_KEY_DIM, SHORT_KEY_LANES>::run
 #define run_delta_rule_1024 delta_rule<MAX_HEAD_DIM, WARP>::run
 
-/* A block for each token and value head. The first token's also remember the last inputs, which nothing reads
- * now. */
-DEVICE void run_delta_finish(const delta_net &n) {
+/* The gated norm of output `index` in [tokens, value_heads], by one warp. */
+DEVICE void finish_head(const delta_net &n, size_t index) {
     const delta_step &s = n.step;
     uint32_t dim = s.shape.value_dim;
-    size_t first = ((size_t)blockIdx.x * s.shape.value_heads + blockIdx.y) * dim;
-    float squares = some_squares(s.outputs + first, dim, threadIdx.x, HEAD_THREADS);
-    float factor = rms_factor(block_sum(squares, shared_memory<reduction_space>()), dim, s.norm_eps);
-    for (uint32_t d = threadIdx.x; d < dim; d += HEAD_THREADS)
-        s.outputs[first + d] *= factor * s.norm[d] * gated(s.gates[first + d], s.gates[first + d]);
-    if (blockIdx.x)
+    float *outputs = s.outputs + index * dim, factor = warp_rms_factor(outputs, dim, s.norm_eps);
+    __syncwarp();
+    ROLLED_FOR (uint32_t first = 0; first < dim; first += WARP_FLOATS) {
+        uint32_t d = first + lane_index() * 8;
+        float values[8], weights[8], gates[8];
+        read_eight(outputs, d, dim, values);
+        read_eight(s.norm, d, dim, weights);
+        read_eight(s.gates + index * dim, d, dim, gates);
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            values[i] *= factor * weights[i] * gated(gates[i], gates[i]);
+        write_eight(outputs, d, dim, values);
+        hand_off(n.next, index, d, dim, values, true);
+    }
+}
+
+/* The grid is tokens by blocks of value heads. */
+DEVICE void run_delta_finish(const delta_net &n) {
+    uint32_t head = blockIdx.y * HEAD_WARPS + warp_index();
+    if (head < n.step.shape.value_heads)
+        finish_head(n, (size_t)blockIdx.x * n.step.shape.value_heads + head);
+    uint32_t block = blockIdx.x * gridDim.y + blockIdx.y;
+    for (size_t channel = (size_t)block * HEAD_THREADS + threadIdx.x; channel < n.channels;
+         channel += (size_t)gridDim.x * gridDim.y * HEAD_THREADS)
+        remember_inputs(n, whole_run(n), (uint32_t)channel);
+}
+
+/* ---- Decoding ---- */
+
+/* The queries, the keys and the values that one key head serves. */
+DEVICE void remember_key_head(const delta_net &n, const delta_run &run, uint32_t head) {
+    const delta_desc &shape = n.step.shape;
+    uint32_t dim = shape.key_dim, keys = shape.key_heads * dim;
+    uint32_t values = shape.value_heads / shape.key_heads * shape.value_dim;
+    for (uint32_t i = threadIdx.x; i < 2 * dim + values; i += blockDim.x)
+        remember_inputs(n, run,
+                        i < 2 * dim ? i / dim * keys + head * dim + i % dim
+                                    : 2 * keys + head * values + i - 2 * dim);
+}
+
+/* The grid is tokens by value heads. The blocks of a sequence's first token take all of its tokens. */
+DEVICE void run_delta_rows(const delta_net &n) {
+    typedef delta_rule<SHORT_KEY_DIM, SHORT_KEY_LANES> rule;
+    constexpr uint32_t WARPS = DELTA_ROWS_THREADS / WARP;
+    const delta_desc &shape = n.step.shape;
+    delta_run run = {n.step.states[blockIdx.x], blockIdx.x, blockIdx.x};
+    if (run.first && n.step.states[run.first - 1] == run.state)
         return;
-    for (uint32_t channel = blockIdx.y * HEAD_THREADS + threadIdx.x; channel < n.channels;
-         channel += gridDim.y * HEAD_THREADS)
-        for (size_t row = 0; row + 1 < s.shape.conv_width; row++)
-            remembered_inputs(s)[row * n.channels + channel] = conv_input(n, n.tokens + row, channel);
+    while (run.end < n.tokens && n.step.states[run.end] == run.state)
+        run.end++;
+    uint32_t head = blockIdx.y, key_head = key_head_of(n, head),
+             state_floats = shape.key_dim * shape.value_dim;
+    for (uint32_t i = threadIdx.x * 8; i < state_floats; i += DELTA_ROWS_THREADS * 8)
+        prefetch(run.state + (size_t)head * state_floats + i);
+
+    ROLLED_FOR (uint32_t i = 3 * run.first + warp_index(); i < 3 * run.end; i += WARPS) {
+        if (i % 3 == 2)
+            convolve_value(n, run, i / 3, head);
+        else
+            convolve_key(n, run, i / 3, i % 3, key_head, head);
+    }
+    __syncthreads();
+    ROLLED_FOR (uint32_t first = warp_index() * rule::COLUMNS; first < shape.value_dim;
+                first += WARPS * rule::COLUMNS)
+        rule::evolve<false>(n, run, head, first);
+    uint32_t counter = run.first * shape.key_heads + key_head;
+    if (last_to_arrive(counter, shape.value_heads / shape.key_heads, shared_memory<uint32_t>()))
+        remember_key_head(n, run, key_head);
+    ROLLED_FOR (uint32_t token = run.first + warp_index(); token < run.end; token += WARPS)
+        finish_head(n, (size_t)token * shape.value_heads + head);
 }
 
 #endif

@@ -19,7 +19,7 @@ DEVICE void run_index_scores(const indexing &x) {
             size_t row = (size_t)token * heads + head;
             float scores[INDEX_HEADS];
             score_key(
-                cached_key(s.cache, 0, dim, position), position < count, dim,
+                cached_key(cache_of(s, token), 0, dim, position), position < count, dim,
                 [&](uint32_t r) { return head + r < heads ? s.queries + (row + r) * dim : nullptr; },
                 shared_memory<index_space>().queries, scores);
             UNROLLED_FOR (uint32_t r = 0; r < INDEX_HEADS; r++)

@@ -20,7 +20,7 @@ DEVICE void run_multiply_floats(const product &p) {
     expert_group run = run_of(p);
     if (!run.count)
         return;
-    product_part part = part_of(p, run);
+    product_part part = part_in(p, part_index(p, blockIdx.x), run.slab);
     const matrix &weights = part.what.weights;
     uint32_t first_row = (blockIdx.x - part.first_block) * FLOATS_ROWS;
     uint32_t own_token = threadIdx.x / 16 * 4, own_row = threadIdx.x % 16 * 4;

@@ -7,13 +7,9 @@
 #define CUDA_KERNELS_MULTIPLY_TILES_CUH
 
 #include "cuda/kernels/product.cuh"
+#include "cuda/kernels/tiles.cuh"
 
 enum { OCTETS = RUN_TOKENS / 8 };
-
-/* An integer sum that starts from the bits of this float is the bits of that float plus the sum, within 2^22.
- */
-constexpr float FLOAT_BIAS = 0x1.8p23f;
-constexpr int FLOAT_BIAS_BITS = 0x4b400000;
 
 struct stored_rows {
     uint2 first[2], second[2];
@@ -56,21 +52,21 @@ DEVICE decoded_rows decode_rows(const stored_rows &rows, weight_type type) {
 }
 
 /* Starts fetching STAGE_GROUPS groups of every row of the run. Rows past the last are zeros. */
-DEVICE void stage_input(const product &p, uint32_t count, uint32_t groups, uint32_t first_group) {
+DEVICE void stage_input(uint32_t count, uint32_t groups, uint32_t first_group) {
     tiles_space &space = shared_memory<tiles_space>();
     auto &stage = space.stages[first_group / STAGE_GROUPS % 2];
     auto source = [&](uint32_t token, uint32_t group) {
-        return space.first_groups[token] + min(first_group + group, groups - 1);
+        return space.inputs[token] + min(first_group + group, groups - 1);
     };
     UNROLLED_FOR (uint32_t i = 0; i < RUN_TOKENS * STAGE_GROUPS * 4; i += TILES_THREADS) {
         uint32_t piece = i + threadIdx.x, byte = piece % 4 * 16;
         uint32_t group = piece / 4 % STAGE_GROUPS, token = piece / 4 / STAGE_GROUPS;
-        start_copy<uint4>(&stage[group].codes[token][byte],
-                          p.codes + source(token, group) * GROUP_SIZE + byte, token < count);
+        start_copy<uint4>(&stage[group].codes[token][byte], source(token, group)->codes + byte,
+                          token < count);
     }
     static_assert(RUN_TOKENS * STAGE_GROUPS == TILES_THREADS, "a thread copies one scale");
     uint32_t group = threadIdx.x % STAGE_GROUPS, token = threadIdx.x / STAGE_GROUPS;
-    start_copy<uint2>(&stage[group].scales[token], p.scales + source(token, group), token < count);
+    start_copy<uint2>(&stage[group].scales[token], &source(token, group)->scale, token < count);
 }
 
 /* One group of eight tokens. */
@@ -95,8 +91,7 @@ DEVICE void add_octet(const decoded_rows (&weights)[WARP_BANDS], const int8_t (*
 typedef float run_sums[OCTETS][WARP_BANDS][4];
 
 template <weight_type TYPE>
-DEVICE void add_bands(const product &p, const matrix &weights, uint32_t count, uint32_t first_band,
-                      run_sums &sums) {
+DEVICE void add_bands(const matrix &weights, uint32_t count, uint32_t first_band, run_sums &sums) {
     uint32_t groups = divide_up(weights.columns, GROUP_SIZE), tile_bytes = format_of(TYPE).bytes;
     uint32_t last_band = (weights.rows - 1) / TILE_ROWS;
     const uint8_t *tiles[WARP_BANDS];
@@ -111,7 +106,7 @@ DEVICE void add_bands(const product &p, const matrix &weights, uint32_t count, u
             finish_copies();
             __syncthreads();
             if (group + STAGE_GROUPS < groups)
-                stage_input(p, count, groups, group + STAGE_GROUPS);
+                stage_input(count, groups, group + STAGE_GROUPS);
         }
         if (first_band > last_band)
             continue;
@@ -171,22 +166,22 @@ DEVICE void run_multiply_tiles(const product &p) {
     expert_group run = run_of(p);
     if (!run.count)
         return;
-    product_part part = part_of(p, run);
+    product_part part = part_in(p, part_index(p, blockIdx.x), run.slab);
     const matrix &weights = part.what.weights;
     uint32_t groups = divide_up(weights.columns, GROUP_SIZE);
     if (threadIdx.x < RUN_TOKENS) {
         uint32_t place = run.first + min(threadIdx.x, run.count - 1);
-        space.first_groups[threadIdx.x] = (size_t)input_row(p, place) * groups;
+        space.inputs[threadIdx.x] = quantized_row(p, input_row(p, place));
         space.outputs[threadIdx.x] = part.what.outputs + (size_t)output_row(p, place) * part.what.stride;
     }
     __syncthreads();
-    stage_input(p, run.count, groups, 0);
+    stage_input(run.count, groups, 0);
 
     uint32_t first_band =
         (blockIdx.x - part.first_block) * (TILES_ROWS / TILE_ROWS) + warp_index() * WARP_BANDS;
     run_sums sums = {};
     with_constant_type(weights.type, [&](auto type) {
-        add_bands<decltype(type)::TYPE>(p, weights, run.count, first_band, sums);
+        add_bands<decltype(type)::TYPE>(weights, run.count, first_band, sums);
     });
     write_sums(p, part.what, run.count, first_band, sums);
 }

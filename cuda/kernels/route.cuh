@@ -1,4 +1,4 @@
-/* Choosing experts, and adding up their outputs. */
+/* Choosing experts. */
 #ifndef CUDA_KERNELS_ROUTE_CUH
 #define CUDA_KERNELS_ROUTE_CUH
 
@@ -54,13 +54,13 @@ DEVICE void rule_out_weak_groups(const route_step &s, uint32_t *keys) {
 
 /* The host computes a missed expert for the whole pass, and one token cannot tell whether another has a miss.
  */
-DEVICE void send_miss_inputs(const route_step &s, const route_space &space) {
-    bool wanted = gridDim.x > 1;
+DEVICE void send_miss_inputs(const route_step &s, size_t token, uint32_t tokens, const route_space &space) {
+    bool wanted = tokens > 1;
     for (uint32_t k = 0; k < s.router.top_k; k++)
         wanted |= !space.slabs[k];
     if (!wanted)
         return;
-    size_t row = (size_t)blockIdx.x * s.hidden;
+    size_t row = token * s.hidden;
     UNROLLED_BY(8)
     for (uint32_t i = threadIdx.x; i < s.hidden; i += blockDim.x)
         s.miss_inputs[row + i] = load_constant<float>(s.inputs + row + i);
@@ -70,16 +70,27 @@ DEVICE const uint8_t *slab_of(const route_step &s, uint32_t expert) {
     return s.slabs && expert < s.experts ? s.slabs[expert] : nullptr;
 }
 
-/* A block for each token. */
-DEVICE void run_route_tokens(const route_step &s) {
-    route_space &space = shared_memory<route_space>();
+DEVICE void post_choice(const route_step &s, const route_space &space, const float *scores, uint32_t k,
+                        size_t slot) {
+    float sum = 1e-20f, score = scores[space.choices[k]]; /* sigmoids can all underflow */
+    for (uint32_t other = 0; other < s.router.top_k; other++)
+        sum += scores[space.choices[other]];
+    s.weights[slot] = (s.router.renormalize ? score / sum : score) * s.router.scale;
+    s.choices[slot] = space.choices[k];
+    if (s.chosen_slabs)
+        s.chosen_slabs[slot] = space.slabs[k];
+}
+
+/* By the whole block. */
+DEVICE void route_token(const route_step &s, size_t token, uint32_t tokens, route_space &space) {
     float *scores = (float *)(&space + 1);
     uint32_t *keys = (uint32_t *)(scores + s.experts), top_k = s.router.top_k;
     ROLLED_FOR (uint32_t e = threadIdx.x; e < s.experts; e += blockDim.x) {
-        scores[e] = load_constant<float>(s.logits + (size_t)blockIdx.x * s.experts + e);
+        scores[e] = s.logits[token * s.experts + e];
         keys[e] = s.selection_bias ? load_constant<uint32_t>(s.selection_bias + e) : 0;
     }
-    /* It crosses the bus while the experts are ranked, and is the last load so that none queues behind it. */
+    /* It may cross the bus while the experts are ranked, and is the last load so that none queues behind it.
+     */
     const uint8_t *own_slab = slab_of(s, threadIdx.x);
 
     score_experts(s, space, scores);
@@ -97,35 +108,13 @@ DEVICE void run_route_tokens(const route_step &s) {
     }
     __syncthreads();
     if (s.miss_inputs)
-        send_miss_inputs(s, space);
-
-    uint32_t k = threadIdx.x, slot = blockIdx.x * top_k + k;
-    if (k >= top_k)
-        return;
-    float sum = 1e-20f, score = scores[space.choices[k]]; /* sigmoids can all underflow */
-    for (uint32_t other = 0; other < top_k; other++)
-        sum += scores[space.choices[other]];
-    s.weights[slot] = (s.router.renormalize ? score / sum : score) * s.router.scale;
-    if (s.groups)
-        s.groups[slot] = {space.slabs[k], slot, 1};
-    s.choices[slot] = space.choices[k];
+        send_miss_inputs(s, token, tokens, space);
+    ROLLED_FOR (uint32_t k = threadIdx.x; k < top_k; k += blockDim.x)
+        post_choice(s, space, scores, k, token * top_k + k);
 }
 
-/* The grid is tokens by pieces of a row. */
-DEVICE void run_combine_experts(const combine_step &s) {
-    size_t token = blockIdx.x, column = blockIdx.y * COMBINE_THREADS + threadIdx.x;
-    if (column >= s.hidden)
-        return;
-    float before = s.residual[token * s.hidden + column],
-          sum = s.branch ? s.branch[token * s.hidden + column] : 0;
-    if (s.branch_gates)
-        sum = gated(sum, s.branch_gates[token]);
-    UNROLLED_BY(8)
-    for (uint32_t k = 0; k < s.top_k; k++) {
-        const float *rows = s.groups && !s.groups[token * s.top_k + k].slab ? s.miss_outputs : s.outputs;
-        sum += s.weights[token * s.top_k + k] * rows[(token * s.top_k + k) * s.hidden + column];
-    }
-    s.residual[token * s.hidden + column] = before + s.scale * sum;
+DEVICE void run_route_tokens(const route_step &s) {
+    route_token(s, blockIdx.x, gridDim.x, shared_memory<route_space>());
 }
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "runtime/backend/steps.h"
 
-/* product.cuh unpacks signed bytes, and one or two planes of smaller codes. */
+/* tiles.cuh unpacks signed bytes, and one or two planes of smaller codes. */
 #define BIT_IF_UNPACKED(type, name, bits, zero_steps) | ((zero_steps) ? (bits) <= 6 : (bits) == 8) << (type)
 
 enum {

@@ -3,6 +3,8 @@
 
 /* Splitting stops at this many blocks, on any device, which bounds the workspace. */
 enum { MAX_SPLIT_BLOCKS = 256 };
+/* One block merges so many outputs sooner than another kernel could start. */
+enum { MAX_MERGED_IN_PLACE = 2048 };
 
 typedef struct {
     kernel_number kernel;
@@ -22,39 +24,58 @@ static const attention_kernel GROUPED[] = {
     ON_TENSOR_CORES(attend_many_256, 256, MANY_ROWS, false),
 };
 
-static attention_kernel kernel_for(const attend_step *step, uint32_t tokens) {
+static attention_kernel kernel_for(const attend_step *step, bool by_token) {
     bool tiled = step->cache.type == KV_F16 && step->key_dim % 8 == 0;
     if (tiled && step->latent && step->key_dim <= LATENT_KEY_DIM && step->value_dim <= LATENT_VALUE_DIM)
         return LATENT;
     tiled &= !step->latent && !step->top_k && step->key_dim == step->value_dim;
     for (size_t i = 0; tiled && i < COUNT_OF(GROUPED); i++)
-        if (step->key_dim <= GROUPED[i].dim && GROUPED[i].rows == (tokens == 1 ? FEW_ROWS : MANY_ROWS))
+        if (step->key_dim <= GROUPED[i].dim && GROUPED[i].rows == (by_token ? FEW_ROWS : MANY_ROWS))
             return GROUPED[i];
     return (attention_kernel){KERNEL_attend_plain, step->key_dim, PLAIN_ROWS, SCORE_THREADS,
                               sizeof(plain_space) + sizeof(float) * PLAIN_ROWS * step->value_dim};
 }
 
-void plan_attend(step_plan *plan, const attend_step *step) {
-    attention_kernel chosen = kernel_for(step, plan->tokens);
-    attending a = {.step = *step, .tokens = plan->tokens, .group = step->heads / step->kv_heads};
-    a.token_rows = step->top_k ? (uint32_t)round_up(a.group, chosen.rows) : a.group;
-    grid_size grid = {ceil_div((uint64_t)a.tokens * a.token_rows, chosen.rows), step->kv_heads, 1};
-
+/* The most that any position needs. The kernel uses as many as its own repays. */
+static uint32_t count_splits(const step_plan *plan, const attending *a, uint64_t blocks) {
+    const attend_step *step = &a->step;
     uint64_t seen = step->position.limit;
     if (step->top_k || step->window)
         seen =
-            min_u64(seen, step->top_k ? step->top_k : (uint64_t)step->window + a.tokens + chosen.positions);
-    uint64_t wanted = min_u64(2 * (uint64_t)plan->multiprocessors, MAX_SPLIT_BLOCKS) / (grid.x * grid.y);
-    grid.z = max_u64(min_u64(min_u64(wanted, MAX_SPLITS), ceil_div(seen, chosen.positions)), 1);
-    a.splits = (uint32_t)grid.z;
+            min_u64(seen, step->top_k ? step->top_k : (uint64_t)step->window + a->tokens + a->tile_positions);
+    uint64_t wanted = min_u64(2 * (uint64_t)plan->multiprocessors, MAX_SPLIT_BLOCKS) / blocks;
+    uint64_t useful = ceil_div(seen, (uint64_t)MIN_SPLIT_TILES * a->tile_positions);
+    return (uint32_t)max_u64(min_u64(min_u64(wanted, MAX_SPLITS), useful), 1);
+}
 
-    uint64_t queries = (uint64_t)a.tokens * step->heads;
-    uint64_t max_parts = min_u64(queries * MAX_SPLITS, (uint64_t)MAX_SPLIT_BLOCKS * chosen.rows);
-    a.parts = plan_carve(plan, max_parts * sizeof(softmax_part));
-    a.mixes = plan_carve(plan, max_parts * step->value_dim * sizeof(float));
+static void carve_parts(step_plan *plan, attending *a) {
+    uint64_t queries = (uint64_t)a->tokens * a->step.heads;
+    uint64_t count = max_u64(min_u64(queries * MAX_SPLITS, (uint64_t)MAX_SPLIT_BLOCKS * a->block_rows),
+                             min_u64(a->tokens, MAX_DECODE_ROWS) * a->step.heads);
+    a->parts = plan_carve(plan, count * sizeof *a->parts);
+    a->mixes = plan_carve(plan, count * round_up(a->step.value_dim, 8) * sizeof *a->mixes);
+}
+
+void plan_attend(step_plan *plan, const attend_step *step) {
+    bool by_token = plan->tokens == 1 || step->position.stride;
+    attention_kernel chosen = kernel_for(step, by_token);
+    attending a = {*step, plan->tokens, step->heads / step->kv_heads, .block_rows = chosen.rows,
+                   .tile_positions = chosen.positions};
+    a.token_rows = step->top_k || by_token ? (uint32_t)round_up(a.group, chosen.rows) : a.group;
+    grid_size grid = {ceil_div((uint64_t)a.tokens * a.token_rows, chosen.rows), step->kv_heads, 1};
+    grid.z = a.splits = count_splits(plan, &a, grid.x * grid.y);
+    a.last_block_merges = by_token && min_u64(a.group, chosen.rows) * step->value_dim <= MAX_MERGED_IN_PLACE;
+    carve_parts(plan, &a);
+    if (a.splits == 1 && !by_token)
+        a.parts = NULL;
+    if (a.parts && heads_can_hand_off(plan, step->value_dim))
+        a.next = plan->next;
+
     _Static_assert((int)SCORE_THREADS == ATTEND_THREADS, "all attention kernels have blocks of one size");
     plan_launch(plan, chosen.kernel, grid, ATTEND_THREADS, chosen.shared_bytes, &a);
-    if (a.splits > 1)
-        plan_launch(plan, KERNEL_attend_merge, (grid_size){queries, ceil_div(step->value_dim, WARP), 1},
-                    MERGE_THREADS, sizeof(merge_space), &a);
+    if (a.parts && !a.last_block_merges)
+        plan_launch(plan, KERNEL_attend_merge, (grid_size){(uint64_t)a.tokens * step->heads, 1, 1},
+                    MERGE_THREADS, 0, &a);
+    if (!a.next.groups)
+        plan_handoff(plan, step->outputs, (uint64_t)step->heads * step->value_dim);
 }

@@ -14,6 +14,7 @@ typedef struct {
     uint32_t multiprocessors, tokens;
     uint8_t *workspace;
     uint64_t used;
+    handoff next;
 } step_plan;
 
 typedef struct {
@@ -32,8 +33,43 @@ static inline uint32_t threads_for(uint64_t items) {
     return (uint32_t)min_u64(round_up(items, WARP), MAX_BLOCK_THREADS);
 }
 
+static inline bool is_decoding(const step_plan *plan) {
+    return plan->tokens <= MAX_DECODE_ROWS;
+}
+
+/* Whether heads of this width can each quantize their own part of a result. */
+static inline bool heads_can_hand_off(const step_plan *plan, uint32_t dim) {
+    return dim % GROUP_SIZE == 0 && !plan->next.norm;
+}
+
+static inline size_t route_space_bytes(const route_step *step) {
+    return sizeof(route_space) + (2 * (size_t)step->experts + step->router.groups) * sizeof(uint32_t);
+}
+
+/* ---- products.c ---- */
+
+product product_of(const step_plan *plan, input_rows input);
+void product_add(product *p, projection_part what);
+product product_of_projection(const step_plan *plan, const project_step *step);
+/* Gives the product a quantized input of so many rows, unless it has one or needs none. */
+void plan_quantize(step_plan *plan, product *p, uint64_t rows, uint32_t group_count);
+/* The plan's handoff as a kernel of its own, where it cannot be part of the last. */
+void plan_handoff(const step_plan *plan, const float *values, uint64_t width);
+
 void plan_project(step_plan *plan, const project_step *step);
 void plan_ffn(step_plan *plan, const ffn_step *step);
+
+/* ---- panels.c ---- */
+
+void plan_panels(const step_plan *plan, product p, uint64_t runs, uint64_t run_tokens);
+/* These two return false if the projection cannot share a kernel with the step. */
+bool plan_project_and_cache(step_plan *plan, const project_step *project, const cache_heads_step *step);
+bool plan_project_and_route(step_plan *plan, const project_step *project, const route_step *step);
+void plan_experts(step_plan *plan, const experts_step *step);
+
+/* ---- The others ---- */
+
+void plan_delta(step_plan *plan, const delta_step *step);
 void plan_attend(step_plan *plan, const attend_step *step);
 void plan_candidates(step_plan *plan, const candidates_step *step);
 

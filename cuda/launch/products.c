@@ -1,49 +1,67 @@
 /* Projections and feed-forward networks, as products. */
 #include "cuda/launch/plan.h"
 
-static void add_part(product *p, projection_part what) {
+product product_of(const step_plan *plan, input_rows input) {
+    return (product){.input = input, .tokens = plan->tokens, .heads = 1, .scale = 1};
+}
+
+void product_add(product *p, projection_part what) {
     uint64_t bytes = matrix_bytes(what.weights.type, what.weights.rows, what.weights.columns);
-    p->parts[p->part_count++] = (product_part){.what = what, .head_bytes = bytes};
+    p->parts[p->part_count++] = (product_part){.what = what, .head_bytes = bytes, .panel_rows = PANEL_ROWS};
+}
+
+product product_of_projection(const step_plan *plan, const project_step *step) {
+    product p = product_of(plan, step->input);
+    p.heads = (uint32_t)max_u64(step->heads, 1);
+    p.scale = step->scale;
+    p.accumulate = step->accumulate;
+    for (uint32_t i = 0; i < step->part_count; i++)
+        product_add(&p, step->parts[i]);
+    return p;
 }
 
 static uint64_t runs_of(const product *p, uint32_t group_count) {
     return p->groups ? group_count : ceil_div(p->tokens, RUN_TOKENS);
 }
 
-/* Quantizes the input's rows, unless no part needs that or the one kernel of decoding does it. */
-static void quantize(step_plan *plan, product *p, uint64_t rows, uint32_t group_count) {
-    bool needed = false;
+static uint64_t longest_run(const product *p, uint32_t slots_per_token) {
+    return min_u64((uint64_t)p->tokens * (p->groups ? slots_per_token : 1), RUN_TOKENS);
+}
+
+static bool has_quantized_part(const product *p) {
     for (uint32_t i = 0; i < p->part_count; i++)
-        needed |= weight_is_quantized(p->parts[i].what.weights.type);
-    if (!needed || (p->tokens == 1 && p->input.width <= MAX_FUSED_COLUMNS))
-        return;
-    uint64_t groups = ceil_div(p->input.width, GROUP_SIZE);
-    p->codes = plan_carve(plan, rows * groups * GROUP_SIZE);
-    p->scales = plan_carve(plan, rows * groups * sizeof(group_scale));
-    grid_size grid = {p->groups && p->tokens > 1 ? RUN_TOKENS : min_u64(p->tokens, RUN_TOKENS),
-                      runs_of(p, group_count), p->heads};
-    plan_launch(plan, KERNEL_quantize_rows, grid, threads_for(groups * GROUP_SIZE / 8),
+        if (weight_is_quantized(p->parts[i].what.weights.type))
+            return true;
+    return false;
+}
+
+static bool takes_panels(const step_plan *plan, const product *p) {
+    return is_decoding(plan) || (plan->target && !plan->target->has_tensor_cores && has_quantized_part(p));
+}
+
+static void launch_quantize(const step_plan *plan, const product *p, grid_size grid) {
+    plan_launch(plan, KERNEL_quantize_rows, grid, threads_for(round_up(p->input.width, GROUP_SIZE) / 8),
                 sizeof(reduction_space), p);
 }
 
-/* Warps share a band's columns until there are enough blocks, but never more than run at once. */
-static void multiply_vector(const step_plan *plan, product p, uint64_t runs) {
-    uint64_t rows = 0, blocks = 0;
-    for (uint32_t i = 0; i < p.part_count; i++)
-        rows += p.parts[i].what.weights.rows * runs * p.heads;
-    for (product_part *part = p.parts; part < p.parts + p.part_count; part++) {
-        bool quantized = weight_is_quantized(part->what.weights.type);
-        uint32_t block_rows = VECTOR_WARPS * (quantized ? TILE_ROWS : FLOAT_BAND_ROWS);
-        uint32_t warp_columns = quantized ? 2 * GROUP_SIZE : 8 * WARP;
-        for (; 1 << part->split_bits < VECTOR_WARPS; part->split_bits++, block_rows /= 2)
-            if (2 * rows > 3 * (uint64_t)plan->multiprocessors * block_rows ||
-                warp_columns << part->split_bits >= p.input.width)
-                break;
-        part->first_block = (uint32_t)blocks;
-        blocks += ceil_div(part->what.weights.rows, block_rows);
-    }
-    plan_launch(plan, KERNEL_multiply_vector, (grid_size){blocks, runs, p.heads}, VECTOR_THREADS,
-                sizeof(vector_space), &p);
+/* Panels take even a norm's squares from the quantized input. */
+void plan_quantize(step_plan *plan, product *p, uint64_t rows, uint32_t group_count) {
+    bool panels = takes_panels(plan, p);
+    quantized_group *room = plan_carve(plan, rows * ceil_div(p->input.width, GROUP_SIZE) * sizeof *room);
+    if (p->input.quantized || !(has_quantized_part(p) || (panels && p->input.norm)))
+        return;
+    p->input.quantized = room;
+    p->folds_norm = p->input.norm && !panels;
+    uint64_t run = longest_run(p, (uint32_t)(rows / p->tokens));
+    launch_quantize(plan, p, (grid_size){run, runs_of(p, group_count), p->heads});
+}
+
+void plan_handoff(const step_plan *plan, const float *values, uint64_t width) {
+    input_rows rows = {values, (uint32_t)width, (uint32_t)width, plan->next.norm,
+                       .quantized = plan->next.groups};
+    product p = product_of(plan, rows);
+    if (plan->next.groups)
+        launch_quantize(plan, &p, (grid_size){plan->tokens, 1, 1});
 }
 
 /* The quantized parts, or the others. */
@@ -64,29 +82,27 @@ static void multiply_runs(const step_plan *plan, const product *whole, uint64_t 
         plan_launch(plan, KERNEL_multiply_floats, grid, FLOATS_THREADS, sizeof(floats_space), &p);
 }
 
-static void multiply(const step_plan *plan, const product *p, uint32_t group_count) {
+static void multiply(const step_plan *plan, const product *p, uint32_t group_count,
+                     uint32_t slots_per_token) {
     uint64_t runs = runs_of(p, group_count);
-    if (p->tokens == 1) {
-        multiply_vector(plan, *p, runs);
+    if (takes_panels(plan, p)) {
+        plan_panels(plan, *p, runs, longest_run(p, slots_per_token));
     } else {
         multiply_runs(plan, p, runs, true);
         multiply_runs(plan, p, runs, false);
     }
 }
 
-static product product_of(const step_plan *plan, input_rows input) {
-    return (product){.input = input, .tokens = plan->tokens, .heads = 1, .scale = 1};
-}
-
 void plan_project(step_plan *plan, const project_step *step) {
-    product p = product_of(plan, step->input);
-    p.heads = (uint32_t)max_u64(step->heads, 1);
-    p.scale = step->scale;
-    p.accumulate = step->accumulate;
-    for (uint32_t i = 0; i < step->part_count; i++)
-        add_part(&p, step->parts[i]);
-    quantize(plan, &p, (uint64_t)p.tokens * p.heads, 0);
-    multiply(plan, &p, 0);
+    product p = product_of_projection(plan, step);
+    const projection_part *first = &step->parts[0];
+    bool hands_off = p.heads == 1 || heads_can_hand_off(plan, first->weights.rows);
+    if (hands_off)
+        p.next = plan->next;
+    plan_quantize(plan, &p, (uint64_t)p.tokens * p.heads, 0);
+    multiply(plan, &p, 0, 1);
+    if (!hands_off)
+        plan_handoff(plan, first->outputs, (uint64_t)p.heads * first->weights.rows);
 }
 
 /* The gates and the ups are one projection, and the activation is part of reading them back. */
@@ -99,21 +115,22 @@ void plan_ffn(step_plan *plan, const ffn_step *step) {
     float *ups = plan_carve(plan, rows * stride * sizeof(float));
 
     product inner = product_of(plan, step->input);
-    add_part(&inner, (projection_part){weights->parts[SLAB_GATE], weights->biases[SLAB_GATE], gates, stride});
-    add_part(&inner, (projection_part){weights->parts[SLAB_UP], weights->biases[SLAB_UP], ups, stride});
-    quantize(plan, &inner, plan->tokens, 0);
+    product_add(&inner,
+                (projection_part){weights->parts[SLAB_GATE], weights->biases[SLAB_GATE], gates, stride});
+    product_add(&inner, (projection_part){weights->parts[SLAB_UP], weights->biases[SLAB_UP], ups, stride});
+    plan_quantize(plan, &inner, plan->tokens, 0);
     product down = product_of(plan, (input_rows){.values = gates, .width = width, .stride = stride});
     if (step->groups) {
         inner.groups = down.groups = step->groups;
         inner.input_slots = down.output_slots = step->slots;
         inner.slots_per_input = slots_per_token;
     }
-    multiply(plan, &inner, step->group_count);
+    multiply(plan, &inner, step->group_count, slots_per_token);
 
     down.ups = ups;
     down.activation = step->activation;
     const matrix *last = &weights->parts[SLAB_DOWN];
-    add_part(&down, (projection_part){*last, weights->biases[SLAB_DOWN], step->outputs, last->rows});
-    quantize(plan, &down, rows, step->group_count);
-    multiply(plan, &down, step->group_count);
+    product_add(&down, (projection_part){*last, weights->biases[SLAB_DOWN], step->outputs, last->rows});
+    plan_quantize(plan, &down, rows, step->group_count);
+    multiply(plan, &down, step->group_count, slots_per_token);
 }

@@ -42,8 +42,8 @@ typedef struct {
     /* These need no open device. No driver and no device are different errors; a count is at least 1. */
     bool (*count)(uint32_t *count, sluice_error *error);
     bool (*describe)(uint32_t index, gpu_facts *facts, sluice_error *error);
-    /* Looks at the step's sizes, never at its pointers. Does not fall as tokens or the position limit rise,
-     * from two tokens on. */
+    /* Looks at the step's sizes, never at its pointers. Does not fall as tokens or the position limit rise.
+     */
     uint64_t (*workspace_bytes)(const gpu_step *step);
 
     /* `free_bytes` is what remains once the kernels are loaded. */

@@ -11,18 +11,38 @@
 #include "runtime/kernels/candidates.h"
 #include "runtime/kernels/kv_types.h"
 
-/* Rows that feed matrices. Quantized weights meet them as int8 in groups of 64, as on the CPU. */
+/* Up to this many tokens take the kernels of decoding. */
+enum { MAX_DECODE_ROWS = 16 };
+
+/* Quantized weights meet a row as int8, in groups of 64, as on the CPU. */
+typedef struct {
+    int8_t codes[GROUP_SIZE];
+    float scale, code_sum;
+    float squares; /* of the values before any norm, whose factor is still due */
+    float unused;  /* keeps the next group aligned to 16 bytes */
+} quantized_group;
+
+/* While decoding, a step may leave its result quantized too, so that the next one need not begin with that.
+ */
+typedef struct {
+    quantized_group *groups; /* [tokens, a row's groups], or NULL */
+    const float *norm;       /* that of the next step's input */
+} handoff;
+
+/* Rows that feed matrices. */
 typedef struct {
     const float *values;
     uint32_t width, stride;
     const float *norm; /* NULL, or the weights of an RMS norm that comes first */
     float norm_eps;
+    quantized_group *quantized; /* NULL, or what a handoff has left */
 } input_rows;
 
-/* Token t is at position *start + offset + t, which is below `limit`. */
+/* Token t is at position *start + offset + t, which is below `limit`. With a stride, each token is a sequence
+ * of its own: its *start, and its table of the cache's pages, lie so many bytes after the last token's. */
 typedef struct {
     const uint32_t *start;
-    uint32_t offset, limit;
+    uint32_t offset, limit, stride;
 } position_view;
 
 typedef struct {
@@ -54,7 +74,8 @@ typedef struct {
 
 /* outputs = scale * (weights . input + bias), for each part. Parts may differ in type. With several heads,
  * there is one part, whose weights are that many stacked matrices, and row token * heads + head of the
- * input and the outputs belongs to that head. */
+ * input and the outputs belongs to that head. A handoff is of the first part, whose stride must be its rows.
+ */
 typedef struct {
     input_rows input;
     uint32_t heads, part_count;
@@ -88,7 +109,7 @@ typedef struct {
 /* ---- Routing ----
  *
  * While decoding, the GPU finds its experts by itself. A chosen expert that has no slab is a miss, which the
- * host computes between routing and combining. */
+ * host computes. */
 
 typedef struct {
     const float *logits;         /* [tokens, experts] */
@@ -99,10 +120,10 @@ typedef struct {
     float *weights;    /* [tokens, top_k] */
 
     /* While decoding; otherwise NULL. */
-    const uint8_t *const *slabs; /* [experts] */
-    expert_group *groups;        /* [tokens * top_k]; receives {the slab of choice i, i, 1} */
-    const float *inputs;         /* [tokens, hidden] */
-    float *miss_inputs;          /* NULL, or receives a copy of them, unless a lone token has no miss */
+    const uint8_t *const *slabs;  /* [experts] */
+    const uint8_t **chosen_slabs; /* [tokens, top_k] */
+    const float *inputs;          /* [tokens, hidden] */
+    float *miss_inputs;           /* NULL, or receives a copy of them, unless a lone token has no miss */
     uint32_t hidden;
 } route_step;
 
@@ -116,10 +137,20 @@ typedef struct {
     const float *weights;      /* [tokens, top_k]; top_k may be 0 */
     const float *outputs;      /* [tokens, top_k, hidden] */
 
-    /* While decoding; otherwise NULL. A group with no slab takes its row from `miss_outputs`. */
-    const expert_group *groups;
-    const float *miss_outputs; /* like `outputs` */
+    /* While decoding, the sum is over the choices that have a slab, or else over the misses. */
+    const uint8_t *const *chosen_slabs; /* [tokens, top_k]; NULL for all choices */
+    bool of_misses;
 } combine_step;
+
+/* While decoding: the chosen experts that have a slab, the shared expert or a dense network, and their
+ * combining. */
+typedef struct {
+    input_rows input;
+    ffn_weights routed;         /* as in an ffn_step with groups; unused if top_k is 0 */
+    activation_desc activation; /* of those */
+    ffn_weights shared;         /* the branch; its matrices may have no rows */
+    combine_step combine;       /* without `branch` and `outputs` */
+} experts_step;
 
 /* ---- Mixers ---- */
 
@@ -174,6 +205,8 @@ typedef struct {
     cache_view cache;
 } attend_step;
 
+enum { MAX_JOINT_KEY_DIM = 128 };
+
 /* All of a gated delta net between its projections. */
 typedef struct {
     const float *inputs;        /* [tokens, channels] */
@@ -184,6 +217,9 @@ typedef struct {
     delta_desc shape;
     const float *taps, *step_bias, *log_rate, *norm;
     float norm_eps;
+    /* In place of `state`, for tokens of several sequences: that of each token. key_dim is then at most
+     * MAX_JOINT_KEY_DIM. */
+    float *states[MAX_DECODE_ROWS];
 } delta_step;
 
 /* ---- After the head ---- */
@@ -205,6 +241,7 @@ typedef enum {
     STEP_FFN,
     STEP_ROUTE,
     STEP_COMBINE,
+    STEP_EXPERTS,
     STEP_CACHE_HEADS,
     STEP_CACHE_LATENTS,
     STEP_INDEX,
@@ -217,11 +254,15 @@ typedef struct {
     step_kind kind;
     uint32_t tokens;
     void *workspace; /* the back end's own: workspace_bytes() of any content, aligned to 256 */
+    /* Routing and caching heads may also have one, which comes first. Its parts are then the logits and
+     * anything else; or the queries, keys, values and anything else. */
+    project_step project;
+    handoff next; /* of a projection, the residual, attention or a delta net */
     union {
-        project_step project;
         ffn_step ffn;
         route_step route;
         combine_step combine;
+        experts_step experts;
         cache_heads_step cache_heads;
         cache_latents_step cache_latents;
         index_step index;

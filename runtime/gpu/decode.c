@@ -88,7 +88,8 @@ static bool has_misses(const routed_layer *r) {
 }
 
 /* Once the card has routed the layer. */
-static bool follow_layer(gpu_tier *gpu, uint32_t layer, uint32_t rows, scratch space, sluice_error *error) {
+static bool follow_layer(gpu_tier *gpu, const graph_piece *ended, uint32_t layer, uint32_t rows,
+                         scratch space, sluice_error *error) {
     const operation *op = routed_operation(gpu, layer);
     if (!op)
         return true;
@@ -101,7 +102,12 @@ static bool follow_layer(gpu_tier *gpu, uint32_t layer, uint32_t rows, scratch s
     group_by_expert(&r.chosen);
     size_t expected = store_request(gpu->host->experts, layer, r.chosen.demands, r.chosen.demand_count,
                                     (pass_shape){PHASE_DECODE, rows});
-    return !has_misses(&r) || serve_misses(&r, expected, error);
+    if (!has_misses(&r))
+        return true;
+    if (!serve_misses(&r, expected, error))
+        return false;
+    gpu->api->run(first_device(gpu), &ended->misses);
+    return true;
 }
 
 static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, scratch space,
@@ -121,7 +127,7 @@ static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, sc
         if (!gpu->api->wait(device, routed, error))
             return false;
         for (; layer < (is_last ? gpu->share.layers : next->layer + 1); layer++)
-            if (!follow_layer(gpu, layer, tokens->rows, space, error) ||
+            if (!follow_layer(gpu, next, layer, tokens->rows, space, error) ||
                 (tokens->layer_done && !tokens->layer_done(tokens->context, layer + 1, error)))
                 return false;
         if (!vram_settle(gpu, false, error))
@@ -131,6 +137,18 @@ static bool run_graph(gpu_tier *gpu, const graph *whole, const batch *tokens, sc
 }
 
 /* ---- The pass ---- */
+
+/* Turns the table of each sequence into one for each of its rows. From the last, as it is done in place. */
+static void spread_tables(const gpu_tier *gpu, const batch *tokens) {
+    for (uint32_t i = tokens->count; i-- > 0;) {
+        const batch_sequence *s = &tokens->sequences[i];
+        for (uint32_t row = s->rows; row-- > 0;) {
+            sequence_table *table = sequence_table_in(gpu, gpu->shared.tables, s->first_row + row);
+            memmove(table, sequence_table_in(gpu, gpu->shared.tables, i), sequence_table_bytes(gpu));
+            table->position = s->position + row;
+        }
+    }
+}
 
 static void queue_checkpoints(const gpu_tier *gpu, const batch *tokens) {
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
@@ -148,6 +166,7 @@ bool decode_run(gpu_tier *gpu, const batch *tokens, const handover *carried, slu
     const graph *recorded = graph_for(gpu, tokens, error);
     if (!recorded)
         return false;
+    spread_tables(gpu, tokens);
     memcpy(gpu->shared.residual, carried->residual,
            (size_t)tokens->rows * gpu->program->residual_width * sizeof(float));
     if (!run_graph(gpu, recorded, tokens, carried->space, error))

@@ -44,28 +44,38 @@ static bool end_piece(const gpu_pass *p, graph_piece ended, sluice_error *error)
     return ended.recording != NULL;
 }
 
-static bool record_experts(gpu_pass *p, routed_steps *steps, sluice_error *error) {
+static gpu_step present_experts(const gpu_pass *p, const routed_steps *steps) {
+    ffn_step routed = routed_ffn(p->gpu, steps->combine.top_k);
+    experts_step step = {steps->input, routed.weights, routed.activation, dense_weights(p->weights),
+                         steps->combine};
+    return placed_step(p, p->rows, (gpu_step){STEP_EXPERTS, .experts = step, .next = steps->next});
+}
+
+static gpu_step missed_experts(const gpu_pass *p, const routed_steps *steps) {
+    combine_step step = steps->combine;
+    step.branch_gates = NULL;
+    step.outputs = p->gpu->shared.miss_outputs;
+    step.of_misses = true;
+    return placed_step(p, p->rows, (gpu_step){STEP_COMBINE, .combine = step, .next = steps->next});
+}
+
+bool record_experts(gpu_pass *p, routed_steps *steps, sluice_error *error) {
     const shared_buffers *shared = &p->gpu->shared;
     bool is_cut = p->recorded && p->recorded->shape.is_cut;
-    uint32_t slots = p->rows * steps->route.router.top_k;
-    steps->route.choices = posted_choices(p->gpu, p->layer);
-    steps->route.slabs =
-        (is_cut || p->peak ? shared->slabs : slabs_on_card(p->gpu)) + key_of(p->gpu, p->layer, 0);
-    steps->route.inputs = steps->experts.input.values;
-    steps->route.miss_inputs = is_cut ? shared->miss_inputs : NULL;
-    steps->experts.groups = steps->combine.groups = steps->route.groups =
-        CARVE(&p->space, expert_group, slots, 1);
-    steps->experts.group_count = slots;
-    steps->combine.miss_outputs = shared->miss_outputs;
-
-    queue_shared_expert(p, steps);
-    queue_step(p, p->rows, (gpu_step){STEP_ROUTE, .route = steps->route});
-    gpu_step experts = {STEP_FFN, .ffn = steps->experts};
+    route_step *route = &steps->routing.route;
+    route->choices = posted_choices(p->gpu, p->layer);
+    route->slabs = (is_cut || p->peak ? shared->slabs : slabs_on_card(p->gpu)) + key_of(p->gpu, p->layer, 0);
+    route->inputs = steps->input.values;
+    route->miss_inputs = is_cut ? shared->miss_inputs : NULL;
+    steps->combine.chosen_slabs = route->chosen_slabs =
+        CARVE(&p->space, const uint8_t *, p->rows, route->router.top_k);
+    queue_step(p, p->rows, steps->routing);
     if (!is_cut) {
-        queue_step(p, p->rows, experts);
+        queue_step(p, p->rows, present_experts(p, steps));
         return true;
     }
-    if (!end_piece(p, (graph_piece){.layer = p->layer, .experts = placed_step(p, p->rows, experts)}, error))
+    if (!end_piece(p, (graph_piece){NULL, p->layer, present_experts(p, steps), missed_experts(p, steps)},
+                   error))
         return false;
     p->gpu->api->start_recording(first_device(p->gpu));
     return true;
@@ -87,7 +97,6 @@ static bool record_pieces(gpu_tier *gpu, const batch *tokens, graph *made, sluic
         s->logit_rows = s->rows;
     }
     gpu_pass p = pass_begin(gpu, &recorded, gpu->graph_scratch, record_experts);
-    p.limit = gpu->options.context;
     p.recorded = made;
     gpu->api->start_recording(first_device(gpu));
     return queue_stage(&p, gpu->shared.residual, error) && end_piece(&p, (graph_piece){0}, error);
@@ -112,14 +121,12 @@ static bool record(gpu_tier *gpu, const batch *tokens, graph *made, sluice_error
 /* ---- The graphs that are kept ---- */
 
 static graph_shape shape_of(const gpu_tier *gpu, const batch *tokens) {
-    graph_shape shape = {.is_cut = !gpu->is_resident};
-    for (uint32_t i = 0; i < tokens->count; i++) {
+    graph_shape shape = {.rows = tokens->rows, .is_cut = !gpu->is_resident};
+    for (uint32_t i = 0; copy_bytes(gpu, KV_STATE) && i < tokens->count; i++) {
         const batch_sequence *s = &tokens->sequences[i];
         shape.sequences[i].rows = s->rows;
-        if (!copy_bytes(gpu, KV_STATE))
-            continue;
         shape.sequences[i].state = s->kv->state->device;
-        if (s->append.rollback_from < s->append.end) {
+        if (logs_inputs(s)) {
             shape.sequences[i].logged = s->append.end - s->append.rollback_from;
             shape.sequences[i].rollback = s->kv->rollback->device;
         }

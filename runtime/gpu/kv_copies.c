@@ -29,10 +29,6 @@ static uint32_t first_page(const gpu_tier *gpu, const batch_sequence *s, kv_bloc
     return kv_first_page(&gpu->program->layout, kind, s->position);
 }
 
-static bool logs_inputs(const batch_sequence *s) {
-    return s->append.rollback_from < s->append.end;
-}
-
 /* Forks usually sit side by side in a batch, so only pages shared with the previous sequence are counted. */
 static uint32_t pages_shared(const batch_sequence *s, const batch_sequence *before) {
     uint32_t count = 0, most = (uint32_t)min_u64(s->position, before->position) / KV_PAGE;

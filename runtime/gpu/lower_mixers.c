@@ -1,4 +1,5 @@
-/* The operations that go by sequence, as one step for each sequence's rows. */
+/* The operations that go by sequence. A prompt has a step for each sequence's rows. A graph has one for all,
+ * since each of its rows has a sequence table of its own. */
 #include "runtime/executor/delta_log.h"
 #include "runtime/gpu/pass.h"
 
@@ -26,7 +27,8 @@ static const sequence_table *table_for(const gpu_pass *p, const segment *rows) {
 static position_view position_of(const gpu_pass *p, const segment *rows) {
     return (position_view){.start = &table_for(p, rows)->position,
                            .offset = rows->position - rows->sequence->position,
-                           .limit = p->limit ? p->limit : rows->sequence->append.end};
+                           .limit = is_graph(p) ? p->gpu->options.context : rows->sequence->append.end,
+                           .stride = is_graph(p) ? (uint32_t)sequence_table_bytes(p->gpu) : 0};
 }
 
 static cache_view cache_of(const gpu_pass *p, const segment *rows) {
@@ -43,7 +45,7 @@ static uint32_t *selection_for(const gpu_pass *p, const segment *rows, size_t to
 
 /* ---- Attention ---- */
 
-void lower_cache_heads(const gpu_pass *p, const operation *any, const segment *rows) {
+static void lower_cache_heads(const gpu_pass *p, const operation *any, const segment *rows) {
     const cache_heads_op *op = &any->cache_heads;
     cache_heads_step step = {.queries = rows_from(p, op->queries, rows->first_row),
                              .keys = rows_from(p, op->keys, rows->first_row),
@@ -55,10 +57,12 @@ void lower_cache_heads(const gpu_pass *p, const operation *any, const segment *r
                              .rope = rope_of(p, op->rope),
                              .position = position_of(p, rows),
                              .cache = cache_of(p, rows)};
-    queue_step(p, rows->rows, (gpu_step){STEP_CACHE_HEADS, .cache_heads = step});
+    project_step inputs =
+        is_graph(p) && any[-1].kind == OP_PROJECT ? projection_of(p, any - 1) : (project_step){0};
+    queue_step(p, rows->rows, (gpu_step){STEP_CACHE_HEADS, .project = inputs, .cache_heads = step});
 }
 
-void lower_cache_latents(const gpu_pass *p, const operation *any, const segment *rows) {
+static void lower_cache_latents(const gpu_pass *p, const operation *any, const segment *rows) {
     const cache_latents_op *op = &any->cache_latents;
     cache_latents_step step = {.compressed = rows_from(p, op->compressed, rows->first_row),
                                .queries = rows_from(p, op->queries, rows->first_row),
@@ -71,7 +75,7 @@ void lower_cache_latents(const gpu_pass *p, const operation *any, const segment 
     queue_step(p, rows->rows, (gpu_step){STEP_CACHE_LATENTS, .cache_latents = step});
 }
 
-void lower_index(const gpu_pass *p, const operation *any, const segment *rows) {
+static void lower_index(const gpu_pass *p, const operation *any, const segment *rows) {
     const index_op *op = &any->index;
     index_step step = {.queries = rows_from(p, op->queries, rows->first_row),
                        .keys = rows_from(p, op->keys, rows->first_row),
@@ -86,7 +90,7 @@ void lower_index(const gpu_pass *p, const operation *any, const segment *rows) {
     queue_step(p, rows->rows, (gpu_step){STEP_INDEX, .index = step});
 }
 
-void lower_attend(const gpu_pass *p, const operation *any, const segment *rows) {
+static void lower_attend(const gpu_pass *p, const operation *any, const segment *rows) {
     const attend_op *op = &any->attend;
     attend_step step = {.queries = rows_from(p, op->queries, rows->first_row),
                         .outputs = rows_from(p, op->outputs, rows->first_row),
@@ -102,7 +106,8 @@ void lower_attend(const gpu_pass *p, const operation *any, const segment *rows) 
                         .selection = selection_for(p, rows, op->top_k),
                         .position = position_of(p, rows),
                         .cache = cache_of(p, rows)};
-    queue_step(p, rows->rows, (gpu_step){STEP_ATTEND, .attend = step});
+    queue_step(p, rows->rows,
+               (gpu_step){STEP_ATTEND, .attend = step, .next = handoff_of(p, any, op->outputs)});
 }
 
 /* ---- The delta net ---- */
@@ -140,23 +145,50 @@ static void log_run(const gpu_pass *p, const delta_step *step, recurrent_run run
     pass_copy(p, log.betas + run.log_row * heads, step->betas, floats * heads);
 }
 
-void lower_delta(const gpu_pass *p, const operation *any, const segment *rows) {
+/* From that row of the slice on. */
+static gpu_step delta_rows(const gpu_pass *p, const operation *any, const kv_sequence *sequence,
+                           size_t first_row) {
     const delta_op *op = &any->delta;
+    gpu_step step = {STEP_DELTA, .delta = delta_step_for(p, op, sequence),
+                     .next = handoff_of(p, any, op->outputs)};
+    step.delta.inputs = rows_from(p, op->inputs, first_row);
+    step.delta.gates = rows_from(p, op->gates, first_row);
+    step.delta.steps = rows_from(p, op->steps, first_row);
+    step.delta.betas = rows_from(p, op->betas, first_row);
+    step.delta.outputs = rows_from(p, op->outputs, first_row);
+    if (step.next.groups)
+        step.next.groups += first_row * ceil_div(p->list->widths[op->outputs], GROUP_SIZE);
+    return step;
+}
+
+static void lower_delta(const gpu_pass *p, const operation *op, const segment *rows) {
     const kv_sequence *sequence = rows->sequence->kv;
-    delta_step step = delta_step_for(p, op, sequence);
     recurrent_run runs[MAX_RECURRENT_RUNS];
     for (const recurrent_run *run = runs, *end = runs + split_into_runs(rows, runs); run < end; run++) {
-        step.inputs = rows_from(p, op->inputs, run->first_row);
-        step.gates = rows_from(p, op->gates, run->first_row);
-        step.steps = rows_from(p, op->steps, run->first_row);
-        step.betas = rows_from(p, op->betas, run->first_row);
-        step.outputs = rows_from(p, op->outputs, run->first_row);
+        gpu_step step = delta_rows(p, op, sequence, run->first_row);
         if (run->is_logged)
-            log_run(p, &step, *run, log_of(p, op, sequence));
-        queue_step(p, run->rows, (gpu_step){STEP_DELTA, .delta = step});
+            log_run(p, &step.delta, *run, log_of(p, &op->delta, sequence));
+        queue_step(p, run->rows, step);
         if (run->ends_at_checkpoint)
-            copy_state(p, sequence->next_checkpoint->host + state_offset(p), step.state);
+            copy_state(p, sequence->next_checkpoint->host + state_offset(p), step.delta.state);
     }
+}
+
+/* A log needs the state as it is between two rows. */
+static bool can_join_deltas(const gpu_pass *p, const delta_op *op) {
+    for (const batch_sequence *s = p->tokens->sequences; s < p->tokens->sequences + p->tokens->count; s++)
+        if (logs_inputs(s))
+            return false;
+    return is_graph(p) && op->shape.key_dim <= MAX_JOINT_KEY_DIM;
+}
+
+static void lower_joint_delta(const gpu_pass *p, const operation *op) {
+    gpu_step step = delta_rows(p, op, p->tokens->sequences[0].kv, 0);
+    step.delta.state = NULL;
+    for (const batch_sequence *s = p->tokens->sequences; s < p->tokens->sequences + p->tokens->count; s++)
+        for (uint32_t row = s->first_row; row < s->first_row + s->rows; row++)
+            step.delta.states[row] = (float *)(s->kv->state->device + state_offset(p));
+    queue_step(p, p->rows, step);
 }
 
 void queue_delta_roll_back(gpu_pass p, const delta_op *op, const kv_sequence *sequence) {
@@ -171,4 +203,29 @@ void queue_delta_roll_back(gpu_pass p, const delta_op *op, const kv_sequence *se
     copy_state(&p, step.state, log.state);
     if (p.rows)
         queue_step(&p, p.rows, (gpu_step){STEP_DELTA, .delta = step});
+}
+
+/* ---- Any of them ---- */
+
+static void (*const BY_SEQUENCE[OPERATION_KINDS])(const gpu_pass *, const operation *, const segment *) = {
+    [OP_CACHE_HEADS] = lower_cache_heads,
+    [OP_CACHE_LATENTS] = lower_cache_latents,
+    [OP_INDEX] = lower_index,
+    [OP_ATTEND] = lower_attend,
+    [OP_DELTA] = lower_delta,
+};
+
+bool is_mixer(operation_kind kind) {
+    return BY_SEQUENCE[kind] != NULL;
+}
+
+void lower_mixer(const gpu_pass *p, const operation *op) {
+    const segment *first = p->slice->segments;
+    if (op->kind == OP_DELTA && can_join_deltas(p, &op->delta))
+        lower_joint_delta(p, op);
+    else if (op->kind != OP_DELTA && is_graph(p))
+        BY_SEQUENCE[op->kind](p, op, &(segment){first->sequence, 0, p->rows, first->position});
+    else
+        for (const segment *rows = first; rows < first + p->slice->count; rows++)
+            BY_SEQUENCE[op->kind](p, op, rows);
 }

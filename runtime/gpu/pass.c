@@ -50,6 +50,11 @@ static void finish_head(const gpu_pass *p) {
         download_logits(p);
 }
 
+static quantized_group *carve_quantized(gpu_pass *p, uint32_t width) {
+    return is_graph(p) ? CARVE(&p->space, quantized_group, p->tokens->rows, ceil_div(width, GROUP_SIZE))
+                       : NULL;
+}
+
 static bool queue_list(void *context, uint32_t layer, const op_list *list, const slice *rows,
                        sluice_error *error) {
     gpu_pass p = *(const gpu_pass *)context;
@@ -62,6 +67,8 @@ static bool queue_list(void *context, uint32_t layer, const op_list *list, const
     for (uint32_t value = layer == NO_LAYER ? VALUE_LOGITS : FIRST_LOCAL_VALUE; value < list->value_count;
          value++)
         p.values[value] = CARVE(&p.space, float, p.rows, list->widths[value]);
+    for (uint32_t value = FIRST_LOCAL_VALUE; value < list->value_count; value++)
+        p.quantized[value] = carve_quantized(&p, list->widths[value]);
     for (const operation *op = list->ops; op < list->ops + list->count; op++)
         if (!lower(p, op, error))
             return false;
@@ -82,10 +89,14 @@ void queue_final_residual(void *pass, const batch_sequence *s) {
 
 bool queue_stage(gpu_pass *p, const float *residual, sluice_error *error) {
     gpu_tier *gpu = p->gpu;
-    pass_copy(p, gpu->tables, gpu->shared.tables, p->tokens->count * sequence_table_bytes(gpu));
+    uint32_t tables = is_graph(p) ? p->tokens->rows : p->tokens->count;
+    pass_copy(p, gpu->tables, gpu->shared.tables, tables * sequence_table_bytes(gpu));
     pass_copy(p, p->residual, residual, residual_bytes(p, p->tokens->rows));
+    gpu_pass own = *p;
+    own.handed_to = &(const operation *){NULL};
+    own.quantized[VALUE_RESIDUAL] = carve_quantized(&own, gpu->program->residual_width);
     stage whole = {&GPU_EXECUTOR, gpu, gpu->program, 0, gpu->share.layers};
-    stage_walker walker = {queue_list,  copy_rows,  queue_final_residual,   p,
+    stage_walker walker = {queue_list,  copy_rows,  queue_final_residual,   &own,
                            TRUNK_SLICE, HEAD_SLICE, .keeps_all_rows = false};
     return walk_stage(&whole, p->tokens, &walker, error);
 }
@@ -110,7 +121,7 @@ void sample_batch_init(sample_batch *sample, batch_size size, uint8_t *state) {
                                                    .logit_rows = size.rows};
 }
 
-static uint64_t measure_rows(gpu_tier *gpu, batch_size size, expert_scheduler *run_experts) {
+uint64_t measure_stage(gpu_tier *gpu, batch_size size, expert_scheduler *run_experts) {
     /* A back end may size a step by which of its pointers are there, so measuring needs some. */
     uint8_t *somewhere = (uint8_t *)gpu;
     uint64_t peak = 0;
@@ -120,10 +131,4 @@ static uint64_t measure_rows(gpu_tier *gpu, batch_size size, expert_scheduler *r
     p.peak = &peak;
     queue_stage(&p, NULL, NULL);
     return round_up(peak, DEVICE_ALIGNMENT);
-}
-
-/* Any step may have a single row, for which the back end has other kernels with other needs. */
-uint64_t measure_stage(gpu_tier *gpu, batch_size size, expert_scheduler *run_experts) {
-    return measure_rows(gpu, size, run_experts) +
-           measure_rows(gpu, (batch_size){1, size.longest}, run_experts);
 }

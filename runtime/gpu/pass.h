@@ -7,13 +7,15 @@
 
 typedef struct gpu_pass gpu_pass;
 
+/* A routed layer, but for where its choices and the experts' outputs lie. */
 typedef struct {
-    route_step route;
-    ffn_step experts;
+    gpu_step routing;
+    input_rows input;
     combine_step combine;
+    handoff next;
 } routed_steps;
 
-/* Routes and computes the experts, and queues the shared one with queue_shared_expert. */
+/* Queues all of it. */
 typedef bool expert_scheduler(gpu_pass *p, routed_steps *steps, sluice_error *error);
 
 struct gpu_pass {
@@ -21,12 +23,12 @@ struct gpu_pass {
     const batch *tokens;
     expert_scheduler *run_experts;
     graph *recorded;    /* the graph that is being made, if any */
-    uint32_t limit;     /* above every position; 0 to go by each sequence's end, which a graph cannot */
     uint64_t *peak;     /* not NULL: nothing is queued, and this receives the most scratch used */
     scratch space;      /* on the card: what is still free */
     scratch host_space; /* likewise */
     float *residual;    /* [the batch's rows, residual_width] */
     uint32_t *selection;
+    const operation **handed_to; /* whose input the last step has left quantized */
 
     /* Of the list that is being queued. */
     uint32_t layer;
@@ -35,6 +37,7 @@ struct gpu_pass {
     const slice *slice;
     uint32_t rows;
     float *values[MAX_VALUES];
+    quantized_group *quantized[MAX_VALUES]; /* in a graph: room for a handoff of each */
 };
 
 /* ---- pass.c ---- */
@@ -69,19 +72,37 @@ static inline void pass_copy(const gpu_pass *p, void *to, const void *from, uint
         queue_copy(p->gpu, to, from, bytes);
 }
 
+/* ---- graphs.c ---- */
+
+expert_scheduler record_experts;
+
+/* Whether the pass records a graph, or measures one. */
+static inline bool is_graph(const gpu_pass *p) {
+    return p->run_experts == record_experts;
+}
+
+/* ---- handoff.c ---- */
+
+/* Where the operation is to leave its result quantized: nowhere, unless the next one takes all of it. */
+handoff handoff_of(const gpu_pass *p, const operation *op, value_id result);
+/* Without its scale. */
+input_rows input_of(const gpu_pass *p, const operation *op);
+
 /* ---- lower.c ---- */
 
 bool can_lower(const op_list *list);
 /* Queues the steps of one operation. */
 bool lower(gpu_pass p, const operation *op, sluice_error *error);
-void queue_shared_expert(const gpu_pass *p, const routed_steps *steps);
+project_step projection_of(const gpu_pass *p, const operation *op);
+/* Queues the layer's dense network or shared expert as a prompt takes it, and makes it the branch. */
+void queue_branch(gpu_pass *p, input_rows input, combine_step *combine);
 /* The routed experts' step, without its input, groups and outputs. */
-ffn_step experts_step(const gpu_tier *gpu, uint32_t top_k);
+ffn_step routed_ffn(const gpu_tier *gpu, uint32_t top_k);
 
 /* ---- lower_mixers.c: the operations that go by sequence ---- */
 
-typedef void segment_lowering(const gpu_pass *p, const operation *op, const segment *rows);
-segment_lowering lower_cache_heads, lower_cache_latents, lower_index, lower_attend, lower_delta;
+bool is_mixer(operation_kind kind);
+void lower_mixer(const gpu_pass *p, const operation *op);
 
 /* Rebuilds the state of layer `p.layer` as it was after the first `p.rows` logged tokens. */
 void queue_delta_roll_back(gpu_pass p, const delta_op *op, const kv_sequence *sequence);

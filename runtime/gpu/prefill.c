@@ -102,13 +102,14 @@ static bool consume_missing(void *context, const expert_arrival *arrivals, size_
 }
 
 /* The wait for the choices is also what frees the last layer's staging buffers, slots and groups. */
-static bool stream_experts(streaming *work, const routed_steps *steps, sluice_error *error) {
+static bool stream_experts(streaming *work, routed_steps *steps, sluice_error *error) {
     gpu_pass *p = work->p;
     gpu_tier *gpu = p->gpu;
     scratch host_space = p->host_space;
-    work->chosen = carve_routing(&host_space, p->rows, steps->route.router.top_k, steps->route.experts);
-    size_t slot_bytes = (size_t)p->rows * steps->route.router.top_k * sizeof(uint32_t);
-    queue_copy(gpu, work->chosen.choices, steps->route.choices, slot_bytes);
+    work->chosen =
+        carve_routing(&host_space, p->rows, steps->routing.route.router.top_k, steps->routing.route.experts);
+    size_t slot_bytes = (size_t)p->rows * steps->routing.route.router.top_k * sizeof(uint32_t);
+    queue_copy(gpu, work->chosen.choices, steps->routing.route.choices, slot_bytes);
     if (!finish_queue(gpu, first_device(gpu), QUEUE_COMPUTE, error) ||
         !check_choices(gpu, &work->chosen, error))
         return false;
@@ -116,26 +117,32 @@ static bool stream_experts(streaming *work, const routed_steps *steps, sluice_er
     store_request(gpu->host->experts, p->layer, work->chosen.demands, work->chosen.demand_count,
                   (pass_shape){PHASE_PREFILL, p->rows});
     queue_copy(gpu, (void *)work->step.slots, work->chosen.sorted_slots, slot_bytes);
-    queue_shared_expert(p, steps);
+    queue_branch(p, steps->input, &steps->combine);
 
     expert_consumer consumer = {consume_missing, NULL, work, staged_slabs(gpu), &gpu->host->wait_seconds};
     return run_cached(work, error) && store_deliver(gpu->host->experts, &consumer, error);
 }
 
 static bool prefill_experts(gpu_pass *p, routed_steps *steps, sluice_error *error) {
-    streaming work = {.p = p, .step = steps->experts};
-    steps->route.choices = CARVE(&p->space, uint32_t, p->rows, steps->route.router.top_k);
-    work.step.slots = CARVE(&p->space, uint32_t, p->rows, steps->route.router.top_k);
+    streaming work = {.p = p, .step = routed_ffn(p->gpu, steps->combine.top_k)};
+    work.step.input = steps->input;
+    steps->combine.outputs = work.step.outputs =
+        CARVE(&p->space, float, p->rows, (uint64_t)steps->combine.top_k * steps->combine.hidden);
+    steps->routing.route.choices = CARVE(&p->space, uint32_t, p->rows, steps->routing.route.router.top_k);
+    work.step.slots = CARVE(&p->space, uint32_t, p->rows, steps->routing.route.router.top_k);
     work.step.group_count = prefill_max_groups(p->gpu, p->rows);
     work.step.groups = work.groups = CARVE(&p->space, expert_group, work.step.group_count, 1);
     p->space.used = round_up(p->space.used, DEVICE_ALIGNMENT);
     work.staging = carve_bytes(&p->space, 2 * staged_slabs(p->gpu) * p->gpu->slab_bytes);
 
-    queue_step(p, p->rows, (gpu_step){STEP_ROUTE, .route = steps->route});
-    if (!p->peak)
-        return stream_experts(&work, steps, error);
-    queue_shared_expert(p, steps);
-    queue_step(p, p->rows, (gpu_step){STEP_FFN, .ffn = work.step});
+    queue_step(p, p->rows, steps->routing);
+    if (p->peak) {
+        queue_branch(p, steps->input, &steps->combine);
+        queue_step(p, p->rows, (gpu_step){STEP_FFN, .ffn = work.step});
+    } else if (!stream_experts(&work, steps, error)) {
+        return false;
+    }
+    queue_step(p, p->rows, (gpu_step){STEP_COMBINE, .combine = steps->combine});
     return true;
 }
 

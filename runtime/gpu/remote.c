@@ -3,8 +3,8 @@
 
 static gpu_step lay_out(const gpu_tier *gpu, uint32_t rows, uint32_t top_k, scratch *space) {
     uint32_t hidden = gpu->desc->hidden;
-    gpu_step step = {STEP_FFN, .tokens = rows, .ffn = experts_step(gpu, top_k)};
-    step.ffn.input = (input_rows){CARVE(space, float, rows, hidden), hidden, hidden, NULL, 0};
+    gpu_step step = {STEP_FFN, .tokens = rows, .ffn = routed_ffn(gpu, top_k)};
+    step.ffn.input = (input_rows){CARVE(space, float, rows, hidden), hidden, .stride = hidden};
     step.ffn.group_count = rows * top_k;
     step.ffn.groups = CARVE(space, expert_group, step.ffn.group_count, 1);
     step.ffn.outputs = gpu->shared.miss_outputs;
@@ -14,10 +14,9 @@ static gpu_step lay_out(const gpu_tier *gpu, uint32_t rows, uint32_t top_k, scra
 }
 
 uint64_t remote_ffn_bytes(const gpu_tier *gpu) {
-    scratch one = {.memory = gpu->cards[0].arena}, many = one;
-    lay_out(gpu, 1, gpu->program->max_top_k, &one);
-    lay_out(gpu, MAX_GRAPH_ROWS, gpu->program->max_top_k, &many);
-    return max_u64(one.used, many.used);
+    scratch space = {.memory = gpu->cards[0].arena};
+    lay_out(gpu, MAX_GRAPH_ROWS, gpu->program->max_top_k, &space);
+    return space.used;
 }
 
 gpu_mark remote_ffn_start(gpu_tier *gpu, uint32_t card_index, uint32_t layer, const routing *chosen) {

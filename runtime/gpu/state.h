@@ -16,6 +16,7 @@
  *   kv_copies.c  uploading the KV cache, and writing it back
  *   executor.c   what the runtime calls
  *   pass.c       a stage as steps of the back end; lower.c and lower_mixers.c do each operation
+ *   handoff.c    which step quantizes the next one's input
  *   decode.c     a few rows: a graph from graphs.c; the host and remote.c compute what it misses
  *   logits.c     downloading a graph's logits, or only the best
  *   prefill.c    many rows: experts streamed through the first card */
@@ -28,7 +29,7 @@
 #include "runtime/store/vram_tier.h"
 
 enum { MAX_CARDS = MAX_DEVICES, MAX_UPLOADS = MAX_ARRIVALS, DEVICE_ALIGNMENT = 256 };
-enum { MAX_GRAPH_ROWS = 16, MAX_GRAPHS = MAX_GRAPH_ROWS, MAX_PREFILL_ROWS = 8192 };
+enum { MAX_GRAPH_ROWS = MAX_DECODE_ROWS, MAX_GRAPHS = MAX_GRAPH_ROWS, MAX_PREFILL_ROWS = 8192 };
 
 _Static_assert((int)MAX_ROLLBACK <= MAX_GRAPH_ROWS, "a rollback runs in the scratch of a graph");
 
@@ -51,7 +52,8 @@ typedef struct {
     bool started;
 } upload;
 
-/* Where a sequence of the batch is. Steps read it on the card, so a graph holds none of it. */
+/* Where a sequence of the batch is, or a row of a graph. Steps read it on the card, so a graph holds none of
+ * it. */
 typedef struct {
     uint32_t position; /* of its first row */
     uint8_t *pages[];  /* by page_index */
@@ -88,8 +90,9 @@ typedef struct {
     struct {
         uint32_t rows, logged;
         const uint8_t *state, *rollback;
-    } sequences[MAX_GRAPH_ROWS];
-    uint64_t is_cut; /* after each routing, since an expert may miss */
+    } sequences[MAX_GRAPH_ROWS]; /* of a model with recurrent layers */
+    uint32_t rows;
+    uint32_t is_cut; /* after each routing, since an expert may miss */
 } graph_shape;
 
 /* All but a graph's last end with a layer's routing. */
@@ -97,6 +100,7 @@ typedef struct {
     gpu_recording *recording;
     uint32_t layer;
     gpu_step experts; /* those that the card has, which it computes while the host looks at the choices */
+    gpu_step misses;  /* adds the others, if there are any */
 } graph_piece;
 
 typedef struct {
@@ -169,6 +173,10 @@ static inline uint64_t sequence_table_bytes(const gpu_tier *gpu) {
 
 static inline sequence_table *sequence_table_in(const gpu_tier *gpu, uint8_t *tables, uint32_t sequence) {
     return (sequence_table *)(tables + sequence * sequence_table_bytes(gpu));
+}
+
+static inline bool logs_inputs(const batch_sequence *s) {
+    return s->append.rollback_from < s->append.end;
 }
 
 static inline void queue_copy(const gpu_tier *gpu, void *to, const void *from, uint64_t bytes) {

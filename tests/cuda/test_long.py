@@ -44,9 +44,9 @@ def test_f32_at_every_position(run, case, path):
         ("heads_64", PREFILL, ["attend_many_64"]),
         ("heads_128", PREFILL, ["attend_many_128"]),
         ("heads_256", PREFILL, ["attend_many_256"]),
-        ("heads_64", DECODE, ["attend_few_128", "attend_merge"]),
-        ("heads_128", DECODE, ["attend_few_128", "attend_merge"]),
-        ("heads_256", DECODE, ["attend_few_256", "attend_merge"]),
+        ("heads_64", DECODE, ["attend_few_128"]),
+        ("heads_128", DECODE, ["attend_few_128"]),
+        ("heads_256", DECODE, ["attend_few_256"]),
     ],
     ids=str,
 )

@@ -9,15 +9,24 @@ int main(void) {
         cmocka_unit_test(test_caching_heads),    cmocka_unit_test(test_caching_latents),
         cmocka_unit_test(test_indexing),         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_latent_attention), cmocka_unit_test(test_delta_net),
-        cmocka_unit_test(test_candidates),
+        cmocka_unit_test(test_candidates),       cmocka_unit_test(test_experts),
     };
     /* How work is split depends on the size of the device. A real one ignores the variable. */
     const struct CMUnitTest on_a_large_device[] = {
         cmocka_unit_test(test_projections_of_real_sizes),
+        cmocka_unit_test(test_experts),
+        cmocka_unit_test(test_caching_heads),
         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_latent_attention),
     };
+    const struct CMUnitTest without_tensor_cores[] = {
+        cmocka_unit_test(test_projections),
+        cmocka_unit_test(test_feed_forward),
+    };
     int failures = cmocka_run_group_tests(tests, rig_open, rig_close);
     setenv("STANDIN_MULTIPROCESSORS", "132", 1);
-    return failures + cmocka_run_group_tests(on_a_large_device, rig_open, rig_close);
+    failures += cmocka_run_group_tests(on_a_large_device, rig_open, rig_close);
+    setenv("STANDIN_DEVICES", "1G:75", 1);
+    setenv("STANDIN_MODEL", "GTX 1660", 1);
+    return failures + cmocka_run_group_tests(without_tensor_cores, rig_open, rig_close);
 }

@@ -14,6 +14,22 @@ static void clear_padding(product *argument) {
         clear_padding(&part);
 }
 
+static void clear_padding(caching_product *argument) {
+    clear_padding(&argument->heads);
+    clear_padding(&argument->step);
+}
+
+static void clear_padding(routing_product *argument) {
+    clear_padding(&argument->scores);
+    clear_padding(&argument->step);
+}
+
+static void clear_padding(expert_products *argument) {
+    clear_padding(&argument->routed);
+    clear_padding(&argument->shared);
+    clear_padding(&argument->combine);
+}
+
 #define EMULATED(name, type, threads, blocks)                                                                \
     {#name, [](const void *argument) { name(*(const type *)argument); }, sizeof(type), threads,              \
      [](void *argument) { clear_padding((type *)argument); }},

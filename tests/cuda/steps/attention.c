@@ -5,7 +5,7 @@ typedef struct {
     uint32_t tokens, position, heads, kv_heads, key_dim;
     uint32_t window, value_dim, top_k; /* only latent attention states a value_dim */
     kv_type type;
-    bool sinks_and_gates, poisoned;
+    bool sinks_and_gates, poisoned, by_row;
 } attention_case;
 
 static uint32_t *random_selections(attention_case c) {
@@ -81,7 +81,11 @@ static void check_attention(attention_case c) {
     s.selection = c.top_k ? random_selections(c) : NULL, s.position = new_position(c.position, limit);
     if (c.sinks_and_gates)
         s.sinks = random_floats(c.heads, 5), s.gates = random_floats(rows * s.value_dim, 3);
-    run_step((gpu_step){STEP_ATTEND, c.tokens, .attend = s});
+    if (c.by_row)
+        spread_over_rows(&s.position, &s.cache, c.tokens);
+    handoff next = new_handoff(c.tokens, c.heads * s.value_dim, false);
+    run_step((gpu_step){STEP_ATTEND, c.tokens, .attend = s, .next = next});
+    expect_handoff(next, s.outputs, c.tokens, c.heads * s.value_dim);
 
     const float *values = widened(&cache, count, false),
                 *keys = latent ? values : widened(&cache, count, true);
@@ -111,11 +115,15 @@ void test_attention(void **state) {
         check_attention((attention_case){1, 300, 20, 1, dim, .window = 77, .type = type, .poisoned = true});
         check_attention((attention_case){70, 0, 3, 1, dim, .type = type, .sinks_and_gates = extras});
         check_attention((attention_case){2, 255, 3, 1, dim, .type = type, .poisoned = true});
+        check_attention(
+            (attention_case){3, 255, 2, 1, dim, .type = type, .sinks_and_gates = extras, .by_row = true});
+        check_attention((attention_case){5, 253, 18, 1, dim, .window = 70, .type = type, .by_row = true});
         check_attention((attention_case){90, 200, 5, 5, dim, .window = 9, .type = type});
         check_attention(
             (attention_case){66, 250, 1, 1, dim, .window = 130, .type = type, .sinks_and_gates = true});
     }
     check_attention((attention_case){1, 4100, 32, 4, 128, .type = KV_F16});
+    check_attention((attention_case){MAX_DECODE_ROWS, 500, 32, 4, 128, .type = KV_F16, .by_row = true});
     check_attention((attention_case){20, 240, 32, 4, 128, .type = KV_F16});
     check_attention((attention_case){1, 400, 64, 8, 64, .window = 128, .sinks_and_gates = true});
     check_attention((attention_case){2, 130, 2, 1, MAX_HEAD_DIM, .type = KV_F16});
@@ -130,6 +138,8 @@ void test_latent_attention(void **state) {
             continue;
         uint32_t key_dim = DIMS[i % COUNT_OF(DIMS)][0], value_dim = DIMS[i % COUNT_OF(DIMS)][1];
         check_attention((attention_case){1, 290, 5, 1, key_dim, .value_dim = value_dim, .type = type});
+        check_attention((attention_case){4, 254, 18, 1, key_dim, .value_dim = value_dim, .top_k = 256,
+                                         .type = type, .by_row = true});
         check_attention((attention_case){11, 25, 3, 1, key_dim, .value_dim = value_dim, .type = type});
         check_attention(
             (attention_case){6, 37, 18, 1, key_dim, .value_dim = value_dim, .top_k = 40, .type = type});

@@ -51,7 +51,23 @@ test_cache new_cache(uint32_t heads, uint32_t key_dim, uint32_t value_dim, kv_ty
 }
 
 position_view new_position(uint32_t position, uint32_t limit) {
-    return (position_view){new_word(position - position / 3), position / 3, limit};
+    return (position_view){new_word(position - position / 3), position / 3, .limit = limit};
+}
+
+void spread_over_rows(position_view *position, cache_view *cache, uint32_t tokens) {
+    if (tokens > MAX_DECODE_ROWS)
+        return;
+    size_t words = 1 + ceil_div(position->limit, KV_PAGE);
+    uint8_t **tables = new_bytes(tokens * words * sizeof *tables);
+    for (uint32_t token = 0; token < tokens; token++) {
+        uint8_t **table = BEFORE(tables) + token * words;
+        uint32_t at = *BEFORE(position->start) + position->offset + token;
+        memcpy(table, &at, sizeof at);
+        memcpy(table + 1, BEFORE(cache->pages), (at / KV_PAGE + 1) * sizeof *table);
+    }
+    *position =
+        (position_view){(const uint32_t *)tables, 0, position->limit, (uint32_t)(words * sizeof *tables)};
+    cache->pages = tables + 1;
 }
 
 static void expect_cached(const test_cache *cache, const uint8_t *place, float wanted) {
@@ -91,8 +107,18 @@ static float *prepared_heads(const cache_heads_step *s, const float *heads, uint
     return values;
 }
 
-static void check_heads(uint32_t tokens, uint32_t position, attention_desc shape, uint32_t rope_dims,
-                        kv_type type) {
+static project_step projection_of_heads(const cache_heads_step *s, uint32_t tokens) {
+    project_step step = random_projection(tokens, tokens % 2 ? WEIGHT_Q4 : WEIGHT_BF16);
+    uint32_t width = s->shape.heads * s->shape.head_dim, kv_width = s->shape.kv_heads * s->shape.head_dim;
+    project_into(&step, s->queries, width);
+    project_into(&step, s->keys, kv_width);
+    project_into(&step, s->values, kv_width);
+    project_into(&step, new_floats((size_t)tokens * width), width);
+    return step;
+}
+
+static void check_heads_once(uint32_t tokens, uint32_t position, attention_desc shape, uint32_t rope_dims,
+                             kv_type type, bool as_in_a_graph) {
     begin_case("%u tokens at %u cache %u heads of %u with norm %d", tokens, position, shape.kv_heads,
                shape.head_dim, shape.qk_norm);
     uint32_t dim = shape.head_dim, query_count = tokens * shape.heads * dim,
@@ -106,7 +132,10 @@ static void check_heads(uint32_t tokens, uint32_t position, attention_desc shape
         s.query_norm = random_floats(shape.qk_norm == QK_NORM_ALL_HEADS ? shape.heads * dim : dim, 1);
         s.key_norm = random_floats(shape.qk_norm == QK_NORM_ALL_HEADS ? shape.kv_heads * dim : dim, 1);
     }
-    run_step((gpu_step){STEP_CACHE_HEADS, tokens, .cache_heads = s});
+    if (as_in_a_graph)
+        spread_over_rows(&s.position, &s.cache, tokens);
+    project_step inputs = as_in_a_graph ? projection_of_heads(&s, tokens) : (project_step){0};
+    run_projected_step((gpu_step){STEP_CACHE_HEADS, tokens, .project = inputs, .cache_heads = s}, 1);
     float *queries = prepared_heads(&s, s.queries, shape.heads, s.query_norm, position, tokens);
     float *keys = prepared_heads(&s, s.keys, shape.kv_heads, s.key_norm, position, tokens);
     for (uint32_t i = 0; i < query_count; i++)
@@ -119,6 +148,12 @@ static void check_heads(uint32_t tokens, uint32_t position, attention_desc shape
     end_case();
 }
 
+static void check_heads(uint32_t tokens, uint32_t position, attention_desc shape, uint32_t rope_dims,
+                        kv_type type) {
+    check_heads_once(tokens, position, shape, rope_dims, type, false);
+    check_heads_once(tokens, position, shape, rope_dims, type, true);
+}
+
 void test_caching_heads(void **state) {
     (void)state;
     for (qk_norm_kind norm = QK_NORM_NONE; norm <= QK_NORM_ALL_HEADS; norm++) {
@@ -127,6 +162,8 @@ void test_caching_heads(void **state) {
         check_heads(300, 7, (attention_desc){6, 2, 12, 0.3f, .qk_norm = norm}, 12, KV_F16);
         check_heads(1, 700, (attention_desc){32, 4, 128, 0.1f, .qk_norm = norm}, 128, KV_F16);
         check_heads(2, 15, (attention_desc){16, 2, 256, 0.1f, .qk_norm = norm}, 64, KV_F16);
+        check_heads(13, 250, (attention_desc){4, 2, 64, 0.1f, .qk_norm = norm}, 64, KV_F32);
+        check_heads(5, 254, (attention_desc){2, 1, 192, 0.1f, .qk_norm = norm}, 50, KV_F16);
     }
     check_heads(2, 200000, (attention_desc){2, 1, 8, 0.5f, .qk_norm = QK_NORM_NONE}, 8, KV_F32);
 }
@@ -143,6 +180,8 @@ static void check_latents(uint32_t tokens, uint32_t position, latent_desc shape,
     s.compressed = random_floats(tokens * width, 2), s.queries = random_floats(heads * query_dim, 2);
     s.absorbed = new_floats(heads * width), s.norm = random_floats(shape.kv_rank, 1);
     s.rope = new_rope(dims, type == KV_F16), s.position = new_position(position, position + tokens);
+    if (tokens % 2)
+        spread_over_rows(&s.position, &s.cache, tokens);
     run_step((gpu_step){STEP_CACHE_LATENTS, tokens, .cache_latents = s});
     float *row = copy_of(s.compressed, tokens * width), *query = copy_of(s.queries, heads * query_dim);
     for (uint32_t token = 0; token < tokens; token++, row += width) {
@@ -164,6 +203,7 @@ void test_caching_latents(void **state) {
     (void)state;
     check_latents(1, 0, (latent_desc){1, 1, 1, 1, .scale = 0.5f, .norm_eps = 0.01f}, 0, KV_F16);
     check_latents(5, 254, (latent_desc){3, 11, 9, 37, .scale = 0.3f, .norm_eps = 0.01f}, 6, KV_F32);
+    check_latents(4, 254, (latent_desc){3, 11, 9, 37, .scale = 0.3f, .norm_eps = 0.01f}, 6, KV_F32);
     check_latents(2, 600, (latent_desc){64, 192, 256, 512, .scale = 0.1f, .norm_eps = 0.01f}, 64, KV_F16);
 }
 
@@ -235,6 +275,8 @@ static void check_index(uint32_t tokens, uint32_t position, indexer_desc shape, 
     s.norm = random_floats(dim, 1), s.norm_bias = random_floats(dim, 1);
     s.rope = new_rope(dims, shape.rope_interleaved), s.position = new_position(position, limit);
     s.selection = new_bytes((size_t)tokens * shape.top_k * sizeof *s.selection);
+    if (tokens % 2)
+        spread_over_rows(&s.position, &s.cache, tokens);
     run_step((gpu_step){STEP_INDEX, tokens, .index = s});
     float *queries = copy_of(s.queries, heads * dim);
     for (uint32_t head = 0; head < heads; head++)
@@ -254,6 +296,7 @@ void test_indexing(void **state) {
     check_index(1, 3, (indexer_desc){2, 6, 4, false, 0.01f}, 4, KV_F16, false);
     check_index(70, 0, (indexer_desc){3, 13, 5, true, 0.01f}, 6, KV_F32, false);
     check_index(9, 500, (indexer_desc){1, 9, 300, false, 0.01f}, 0, KV_F16, false);
+    check_index(7, 253, (indexer_desc){2, 9, 255, false, 0.01f}, 4, KV_F16, false);
     check_index(2, 300, (indexer_desc){19, 150, 1, false, 0.01f}, 20, KV_F16, false);
     check_index(2, 300, (indexer_desc){2, 8, 33, false, 0.01f}, 4, KV_F16, true);
     check_index(1, 5000, (indexer_desc){32, 128, 2048, true, 0.01f}, 64, KV_F16, false);

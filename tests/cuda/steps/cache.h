@@ -2,7 +2,7 @@
 #ifndef TESTS_CUDA_STEPS_CACHE_H
 #define TESTS_CUDA_STEPS_CACHE_H
 
-#include "tests/cuda/steps/rig.h"
+#include "tests/cuda/steps/products.h"
 
 typedef struct {
     cache_view view;
@@ -23,5 +23,7 @@ static inline float cached(const test_cache *cache, const uint8_t *element) {
 
 /* Token 0 is at `position`, which is split between the device's word and the offset. */
 position_view new_position(uint32_t position, uint32_t limit);
+/* Gives each of a few tokens a position and a table of its own, with only the pages that it may touch. */
+void spread_over_rows(position_view *position, cache_view *cache, uint32_t tokens);
 
 #endif

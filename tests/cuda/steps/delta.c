@@ -1,5 +1,5 @@
 /* The gated delta net, against the CPU's plain kernels. */
-#include "tests/cuda/steps/rig.h"
+#include "tests/cuda/steps/products.h"
 
 #include "runtime/executor/operations.h"
 
@@ -46,22 +46,23 @@ static float *apply_rule(const delta_step *s, const float *convolved, float *sta
     return outputs;
 }
 
-static void check_delta(uint32_t tokens, delta_desc shape) {
-    begin_case("%u tokens through %u heads of %u x %u, with %u taps", tokens, shape.value_heads,
-               shape.key_dim, shape.value_dim, shape.conv_width);
-    size_t channels = delta_channels(&shape), heads = (size_t)tokens * shape.value_heads,
-           dim = shape.value_dim;
-    size_t state_count = shape.value_heads * dim * shape.key_dim,
-           remembered = (shape.conv_width - 1) * channels;
-    delta_step s = {.shape = shape, .norm_eps = 0.01f};
-    s.inputs = random_floats(tokens * channels, 2), s.taps = random_floats(shape.conv_width * channels, 1);
-    s.gates = random_floats(heads * dim, 2), s.steps = random_floats(heads, 3),
-    s.betas = random_floats(heads, 3);
-    s.step_bias = random_floats(shape.value_heads, 1), s.log_rate = random_floats(shape.value_heads, 3);
-    s.norm = random_floats(dim, 1), s.state = random_floats(state_count + remembered, 1),
-    s.outputs = new_floats(heads * dim);
-    ((float *)BEFORE(s.steps))[heads / 2] = 100; /* its exponential overflows */
-    run_step((gpu_step){STEP_DELTA, tokens, .delta = s});
+static size_t state_floats(delta_desc shape) {
+    return (size_t)shape.value_heads * shape.value_dim * shape.key_dim;
+}
+
+static size_t remembered_floats(delta_desc shape) {
+    return (size_t)(shape.conv_width - 1) * delta_channels(&shape);
+}
+
+/* Of one sequence, which has these rows of the step. */
+static void expect_run(delta_step s, size_t first, uint32_t tokens) {
+    size_t channels = delta_channels(&s.shape), heads = (size_t)tokens * s.shape.value_heads,
+           dim = s.shape.value_dim;
+    size_t state_count = state_floats(s.shape), remembered = remembered_floats(s.shape),
+           skipped = first * s.shape.value_heads;
+    s.state = s.state ? s.state : s.states[first];
+    s.inputs += first * channels, s.steps += skipped, s.betas += skipped;
+    s.gates += skipped * dim, s.outputs += skipped * dim;
 
     float *state = temporary(state_count + remembered + tokens * channels, sizeof *state),
           *inputs = state + state_count;
@@ -77,6 +78,30 @@ static void check_delta(uint32_t tokens, delta_desc shape) {
         expect_float(s.state + i, state[i], TOLERANCE);
     for (size_t i = 0; i < remembered; i++)
         expect_float(s.state + state_count + i, inputs[tokens * channels + i], 0);
+}
+
+/* With a `run_tokens` above 0, each sequence has so many, and the last the rest. */
+static void check_delta(uint32_t tokens, uint32_t run_tokens, delta_desc shape) {
+    begin_case("%u tokens through %u heads of %u x %u, with %u taps", tokens, shape.value_heads,
+               shape.key_dim, shape.value_dim, shape.conv_width);
+    size_t channels = delta_channels(&shape), heads = (size_t)tokens * shape.value_heads,
+           dim = shape.value_dim, state_count = state_floats(shape) + remembered_floats(shape);
+    delta_step s = {.shape = shape, .norm_eps = 0.01f};
+    s.inputs = random_floats(tokens * channels, 2), s.taps = random_floats(shape.conv_width * channels, 1);
+    s.gates = random_floats(heads * dim, 2), s.steps = random_floats(heads, 3),
+    s.betas = random_floats(heads, 3);
+    s.step_bias = random_floats(shape.value_heads, 1), s.log_rate = random_floats(shape.value_heads, 3);
+    s.norm = random_floats(dim, 1), s.state = run_tokens ? NULL : random_floats(state_count, 1),
+    s.outputs = new_floats(heads * dim);
+    for (uint32_t token = 0; run_tokens && token < tokens; token++)
+        s.states[token] = token % run_tokens ? s.states[token - 1] : random_floats(state_count, 1);
+    ((float *)BEFORE(s.steps))[heads / 2] = 100; /* its exponential overflows */
+    handoff next = new_handoff(tokens, shape.value_heads * shape.value_dim, false);
+    run_step((gpu_step){STEP_DELTA, tokens, .delta = s, .next = next});
+
+    expect_handoff(next, s.outputs, tokens, shape.value_heads * shape.value_dim);
+    for (uint32_t first = 0, each = run_tokens ? run_tokens : tokens; first < tokens; first += each)
+        expect_run(s, first, (uint32_t)min_u64(each, tokens - first));
     end_case();
 }
 
@@ -84,11 +109,14 @@ void test_delta_net(void **state) {
     (void)state;
     static const uint32_t TOKENS[] = {1, 2, 37};
     for (size_t i = 0; i < COUNT_OF(TOKENS); i++) {
-        check_delta(TOKENS[i], (delta_desc){1, 1, 1, 1, 1});
-        check_delta(TOKENS[i], (delta_desc){2, 6, 13, 19, 4});
-        check_delta(TOKENS[i], (delta_desc){1, 2, 128, 128, 4});
-        check_delta(TOKENS[i], (delta_desc){1, 1, 130, 135, MAX_CONV_WIDTH});
+        check_delta(TOKENS[i], 0, (delta_desc){1, 1, 1, 1, 1});
+        check_delta(TOKENS[i], 0, (delta_desc){2, 6, 13, 19, 4});
+        check_delta(TOKENS[i], 0, (delta_desc){1, 2, 128, 128, 4});
+        check_delta(TOKENS[i], 0, (delta_desc){1, 1, 130, 135, MAX_CONV_WIDTH});
     }
-    check_delta(1, (delta_desc){16, 32, 128, 128, 4});
-    check_delta(3, (delta_desc){1, 1, MAX_HEAD_DIM, 6, 2});
+    check_delta(1, 0, (delta_desc){16, 32, 128, 128, 4});
+    check_delta(2, 0, (delta_desc){1, 2, 130, 320, 4});
+    check_delta(3, 1, (delta_desc){2, 4, 128, 128, 4});
+    check_delta(MAX_DECODE_ROWS, 7, (delta_desc){2, 6, 13, 19, 4});
+    check_delta(3, 0, (delta_desc){1, 1, MAX_HEAD_DIM, 6, 2});
 }

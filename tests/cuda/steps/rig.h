@@ -67,6 +67,7 @@ static inline double sigmoid(double x) {
 void test_projections(void **state);
 void test_projections_of_real_sizes(void **state);
 void test_feed_forward(void **state);
+void test_experts(void **state);
 void test_routing(void **state);
 void test_combining(void **state);
 void test_combining_misses(void **state);

@@ -1,9 +1,9 @@
 /* Choosing experts and combining them, with and without the host. */
-#include "tests/cuda/steps/rig.h"
+#include "tests/cuda/steps/products.h"
 
 #include "runtime/cpu/router.h"
 
-typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_NAN } logit_kind;
+typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_NAN, LOGITS_OF_FLOATS, LOGITS_OF_TILES } logit_kind;
 
 static route_step random_route(uint32_t tokens, uint32_t experts, router_desc router) {
     return (route_step){random_floats((size_t)tokens * experts, 3),
@@ -26,9 +26,15 @@ static void check_route(uint32_t tokens, uint32_t experts, router_desc router, l
                experts, router.groups, kind);
     route_step step = random_route(tokens, experts, router);
     float *logits = (float *)BEFORE(step.logits);
-    for (size_t i = 0; kind != LOGITS_RANDOM && i < (size_t)tokens * experts; i++)
+    for (size_t i = 0; (kind == LOGITS_TIED || kind == LOGITS_NAN) && i < (size_t)tokens * experts; i++)
         logits[i] = kind == LOGITS_NAN ? NAN : roundf(logits[i]);
-    run_step((gpu_step){STEP_ROUTE, tokens, .route = step});
+    project_step scores = {0};
+    if (kind >= LOGITS_OF_FLOATS) {
+        scores = random_projection(tokens, kind == LOGITS_OF_FLOATS ? WEIGHT_F32 : WEIGHT_Q8);
+        project_into(&scores, step.logits, experts);
+        project_into(&scores, new_floats(tokens), 1);
+    }
+    run_projected_step((gpu_step){STEP_ROUTE, tokens, .project = scores, .route = step}, 0);
     for (size_t token = 0; token < tokens; token++) {
         uint32_t choices[MAX_TOP_K];
         const uint32_t *chosen = AFTER(step.choices) + token * router.top_k;
@@ -62,8 +68,9 @@ void test_routing(void **state) {
          {MAX_TOP_K, SCORING_SOFTMAX, .selection_bias = true, .scale = 1, .groups = 2048, .top_groups = 40}},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
-        for (logit_kind kind = LOGITS_RANDOM; kind <= LOGITS_NAN; kind++)
+        for (logit_kind kind = LOGITS_RANDOM; kind <= LOGITS_OF_TILES; kind++)
             check_route(CASES[i].experts < MAX_EXPERTS ? 5 : 1, CASES[i].experts, CASES[i].router, kind);
+    check_route(MAX_DECODE_ROWS + 1, CASES[3].experts, CASES[3].router, LOGITS_OF_FLOATS);
 }
 
 static combine_step random_combine(size_t tokens, uint32_t hidden, uint32_t top_k, int branch_parts) {
@@ -81,11 +88,10 @@ static void expect_combined(const combine_step *step, size_t tokens) {
         double sum = step->branch ? BEFORE(step->branch)[i] : 0;
         if (step->branch_gates)
             sum *= sigmoid(BEFORE(step->branch_gates)[token]);
-        for (size_t k = token * step->top_k; k < (token + 1) * step->top_k; k++) {
-            const float *rows =
-                step->groups && !BEFORE(step->groups)[k].slab ? step->miss_outputs : BEFORE(step->outputs);
-            sum += (double)BEFORE(step->weights)[k] * rows[k * step->hidden + i % step->hidden];
-        }
+        for (size_t k = token * step->top_k; k < (token + 1) * step->top_k; k++)
+            if (!step->chosen_slabs || !BEFORE(step->chosen_slabs)[k] == step->of_misses)
+                sum += (double)BEFORE(step->weights)[k] *
+                       BEFORE(step->outputs)[k * step->hidden + i % step->hidden];
         expect_float(step->residual + i, BEFORE(step->residual)[i] + step->scale * sum,
                      FLT_EPSILON * (4 + step->top_k));
     }
@@ -98,7 +104,9 @@ void test_combining(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         begin_case("%u tokens of %u combine %u experts", CASES[i][0], CASES[i][1], CASES[i][2]);
         combine_step step = random_combine(CASES[i][0], CASES[i][1], CASES[i][2], (int)CASES[i][3]);
-        run_step((gpu_step){STEP_COMBINE, CASES[i][0], .combine = step});
+        handoff next = new_handoff(CASES[i][0], step.hidden, i % 2);
+        run_step((gpu_step){STEP_COMBINE, CASES[i][0], .combine = step, .next = next});
+        expect_handoff(next, step.residual, CASES[i][0], step.hidden);
         expect_combined(&step, CASES[i][0]);
         end_case();
     }
@@ -108,7 +116,7 @@ enum { HIDDEN = 300, EXPERTS = 1100, TOP_K = 40, MAX_TOKENS = 3, MAX_SLOTS = MAX
 
 typedef struct {
     const uint8_t *slabs[EXPERTS];
-    float inputs[MAX_TOKENS * HIDDEN], outputs[MAX_SLOTS * HIDDEN];
+    float inputs[MAX_TOKENS * HIDDEN];
     uint32_t choices[MAX_SLOTS];
 } mailbox;
 
@@ -124,16 +132,14 @@ static void check_miss(mailbox *box, uint32_t tokens, uint32_t missing) {
     for (size_t token = 0; token < tokens; token++)
         route_on_cpu(&routing, token, choices + token * TOP_K, weights + token * TOP_K);
     *box = (mailbox){0};
-    for (size_t i = 0; i < COUNT_OF(box->outputs); i++)
-        box->outputs[i] = random_float(1);
     for (uint32_t slot = 0; slot < slots; slot++) {
         bool is_missing = missing < slots && choices[slot] == choices[missing];
         box->slabs[choices[slot]] = is_missing ? NULL : rig.arena + choices[slot];
     }
     routing.choices = box->choices, routing.slabs = box->slabs, routing.miss_inputs = box->inputs;
     routing.inputs = combine.residual, routing.hidden = HIDDEN;
-    combine.groups = routing.groups = new_bytes(slots * sizeof *routing.groups);
-    combine.miss_outputs = box->outputs;
+    combine.chosen_slabs = routing.chosen_slabs = new_bytes(slots * sizeof *routing.chosen_slabs);
+    combine.of_misses = true;
 
     gpu->copy(rig.device, QUEUE_COMPUTE, rig.arena, rig.before, rig.used);
     gpu->run(rig.device, &(gpu_step){STEP_ROUTE, tokens, .route = routing});
@@ -144,14 +150,12 @@ static void check_miss(mailbox *box, uint32_t tokens, uint32_t missing) {
         expect(box->inputs[i] == BEFORE(routing.inputs)[i], "the host has every token's inputs");
 
     for (uint32_t slot = 0; slot < slots; slot++) {
-        expert_group group = AFTER(routing.groups)[slot];
         expect(box->choices[slot] == choices[slot], "the host sees each choice");
-        expect(group.slab == box->slabs[choices[slot]] && group.first == slot && group.count == 1,
-               "each group is right");
+        expect(AFTER(routing.chosen_slabs)[slot] == box->slabs[choices[slot]], "each slab is right");
         expect_float(routing.weights + slot, weights[slot], 16 * FLT_EPSILON * weights[slot]);
     }
     expect(missing < slots || tokens > 1 || box->inputs[0] == 0, "a lone token sends nothing without need");
-    accept_change(routing.groups, slots * sizeof *routing.groups);
+    accept_change(routing.chosen_slabs, slots * sizeof *routing.chosen_slabs);
     expect_combined(&combine, tokens);
     end_case();
 }
