@@ -20,33 +20,39 @@ static const float MAX_PASS_TOKENS = 64;
 static const float MIN_CHANCE = 1e-6F;
 
 typedef struct {
-    float use[AVERAGES];
-} history;
-
-typedef struct {
     float blend[AVERAGES];
     float evidence; /* in tokens */
 } layer_state;
 
 struct forecast {
     routing_shape shape;
-    history *histories; /* by key */
-    float *chances;     /* by key */
+    float *uses;    /* [layers, AVERAGES, experts], so that the loops over experts take vectors */
+    float *chances; /* by key */
     layer_state *layers;
 };
 
-static float blended(const layer_state *state, const history *past) {
+static float *uses_of(const forecast *self, uint32_t layer, int average) {
+    return self->uses + ((size_t)layer * AVERAGES + average) * self->shape.experts;
+}
+
+/* An expert's averages lie `stride` apart. */
+static inline float blended(const float *blend, const float *uses, size_t stride) {
     float chance = 0;
+#pragma GCC unroll AVERAGES
     for (int average = 0; average < AVERAGES; average++)
-        chance += state->blend[average] * past->use[average];
+        chance += blend[average] * uses[average * stride];
     return chance;
 }
 
 static void blend_layer(forecast *self, uint32_t layer) {
-    uint32_t first = layer * self->shape.experts;
-    for (uint32_t key = first; key < first + self->shape.experts; key++) {
-        float chance = blended(&self->layers[layer], &self->histories[key]);
-        self->chances[key] = chance < MIN_CHANCE ? MIN_CHANCE : chance > 1 ? 1 : chance;
+    const float *uses = uses_of(self, layer, 0), *blend = self->layers[layer].blend;
+    size_t experts = self->shape.experts;
+    float *chances = self->chances + layer * experts;
+#pragma omp simd
+    for (size_t expert = 0; expert < experts; expert++) {
+        float chance = blended(blend, uses + expert, experts);
+        chance = chance < MIN_CHANCE ? MIN_CHANCE : chance;
+        chances[expert] = chance > 1 ? 1 : chance;
     }
 }
 
@@ -59,7 +65,7 @@ static void start_layer(forecast *self, uint32_t layer, const float *heat) {
     for (uint32_t expert = 0; expert < experts; expert++) {
         double share = heat && total > 0 ? heat[expert] / total : 1.0 / experts;
         for (int average = 0; average < AVERAGES; average++)
-            self->histories[layer * experts + expert].use[average] = fminf(share * self->shape.top_k, 1);
+            uses_of(self, layer, average)[expert] = fminf(share * self->shape.top_k, 1);
     }
     for (int average = 0; average < AVERAGES; average++)
         self->layers[layer].blend[average] = 1.0F / AVERAGES;
@@ -72,10 +78,10 @@ forecast *forecast_new(routing_shape shape) {
     if (!self)
         return NULL;
     self->shape = shape;
-    self->histories = calloc(routing_keys(shape), sizeof *self->histories);
+    self->uses = calloc(routing_keys(shape), AVERAGES * sizeof *self->uses);
     self->chances = calloc(routing_keys(shape), sizeof *self->chances);
     self->layers = calloc(shape.layers, sizeof *self->layers);
-    if (!self->histories || !self->chances || !self->layers) {
+    if (!self->uses || !self->chances || !self->layers) {
         forecast_free(self);
         return NULL;
     }
@@ -87,7 +93,7 @@ forecast *forecast_new(routing_shape shape) {
 void forecast_free(forecast *self) {
     if (!self)
         return;
-    free(self->histories);
+    free(self->uses);
     free(self->chances);
     free(self->layers);
     free(self);
@@ -100,16 +106,16 @@ void forecast_seed(forecast *self, const float *heat) {
 
 /* One EM step: moves each blend weight towards the share of this pass's choices that its average
  * predicted. */
-static void fit_blend(layer_state *state, const history *histories, const expert_demand *demands,
+static void fit_blend(layer_state *state, const float *uses, size_t experts, const expert_demand *demands,
                       size_t count) {
     float credit[AVERAGES] = {0}, total = 0;
     for (size_t i = 0; i < count; i++) {
-        const history *past = &histories[demands[i].expert];
-        float chance = blended(state, past);
+        const float *past = uses + demands[i].expert;
+        float chance = blended(state->blend, past, experts);
         if (chance < MIN_CHANCE)
             continue;
         for (int average = 0; average < AVERAGES; average++)
-            credit[average] += state->blend[average] * past->use[average] / chance * demands[i].tokens;
+            credit[average] += state->blend[average] * past[average * experts] / chance * demands[i].tokens;
         total += demands[i].tokens;
     }
     for (int average = 0; total > 0 && average < AVERAGES; average++) {
@@ -118,27 +124,30 @@ static void fit_blend(layer_state *state, const history *histories, const expert
     }
 }
 
+static void fade(float *uses, size_t count, float kept) {
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
+        float use = uses[i] * kept;
+        uses[i] = use < MIN_CHANCE ? 0 : use; /* denormals are slow */
+    }
+}
+
 void forecast_observe(forecast *self, uint32_t layer, const expert_demand *demands, size_t count,
                       pass_shape pass) {
-    history *histories = self->histories + (size_t)layer * self->shape.experts;
     layer_state *state = &self->layers[layer];
     if (pass.phase == PHASE_DECODE)
-        fit_blend(state, histories, demands, count);
+        fit_blend(state, uses_of(self, layer, 0), self->shape.experts, demands, count);
 
-    float tokens = fminf((float)pass.rows, MAX_PASS_TOKENS), steps[AVERAGES];
+    float tokens = fminf((float)pass.rows, MAX_PASS_TOKENS);
     state->evidence += tokens;
-    /* Until there are enough tokens to fill its window, an average is their plain mean. */
-    for (int average = 0; average < AVERAGES; average++)
-        steps[average] = fmaxf(1 - powf(1 - STEPS[average], tokens), tokens / state->evidence);
-
-    for (uint32_t expert = 0; expert < self->shape.experts; expert++)
-        for (int average = 0; average < AVERAGES; average++) {
-            float use = histories[expert].use[average] * (1 - steps[average]);
-            histories[expert].use[average] = use < MIN_CHANCE ? 0 : use; /* denormals are slow */
-        }
-    for (size_t i = 0; i < count; i++)
-        for (int average = 0; average < AVERAGES; average++)
-            histories[demands[i].expert].use[average] += steps[average] * demands[i].tokens / pass.rows;
+    for (int average = 0; average < AVERAGES; average++) {
+        /* Until there are enough tokens to fill its window, an average is their plain mean. */
+        float step = fmaxf(1 - powf(1 - STEPS[average], tokens), tokens / state->evidence);
+        float *uses = uses_of(self, layer, average);
+        fade(uses, self->shape.experts, 1 - step);
+        for (size_t i = 0; i < count; i++)
+            uses[demands[i].expert] += step * demands[i].tokens / pass.rows;
+    }
     blend_layer(self, layer);
 }
 
