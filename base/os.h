@@ -105,8 +105,17 @@ char *os_absolute_path(const char *path, sluice_error *error);
 bool os_is_separator(char c);
 bool os_free_space(const char *folder, uint64_t *bytes, sluice_error *error);
 char *os_program_path(sluice_error *error);
-/* The absolute path of the file that holds this code: libsluice, or else the program. NULL if unknown. */
-char *os_own_file_path(void);
+
+typedef void (*os_function)(void);
+
+/* The absolute path of the library or program that holds the code. NULL if unknown. */
+char *os_file_path_of(os_function code);
+
+/* That of libsluice, or else of the program. */
+static inline char *os_own_file_path(void) {
+    return os_file_path_of((os_function)os_own_file_path);
+}
+
 /* Sluice's own folder inside the user's cache folder. It may not exist yet. */
 char *os_cache_folder(sluice_error *error);
 /* The system's folder for temporary files. */
@@ -280,7 +289,6 @@ void os_locale_restore(os_locale *previous);
 /* ---- Libraries ---- */
 
 typedef struct os_library os_library;
-typedef void (*os_function)(void);
 
 /* Loads exactly this file; on Windows its dependencies are sought beside it. A missing file is
  * SLUICE_E_NOT_FOUND; one that is there but lacks a dependency or cannot load is SLUICE_E_UNSUPPORTED. */

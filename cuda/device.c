@@ -89,9 +89,12 @@ static cu_result query_properties(const cuda_driver *driver, uint32_t index, pro
     if (result == CUDA_SUCCESS)
         result = driver->cuDeviceGetName(facts->name, sizeof facts->name - 1, found->handle);
     if (result == CUDA_SUCCESS)
+        result = driver->cuDeviceGetUuid_v2((cu_uuid *)facts->uuid, found->handle);
+    if (result == CUDA_SUCCESS)
         result = driver->cuDeviceTotalMem(&memory, found->handle);
     for (size_t i = 0; i < COUNT_OF(attributes) && result == CUDA_SUCCESS; i++)
         result = driver->cuDeviceGetAttribute(attributes[i].value, attributes[i].attribute, found->handle);
+    facts->driver_code = (void (*)(void))driver->cuInit;
     facts->memory = memory;
     fill_facts(found, facts);
     return result;

@@ -7,6 +7,7 @@
 
 typedef unsigned cu_result;
 typedef unsigned long long cu_address;
+typedef struct CUuuid_st cu_uuid; /* 16 bytes */
 typedef struct CUctx_st cu_context;
 typedef struct CUmod_st cu_module;
 typedef struct CUfunc_st cu_function;
@@ -65,6 +66,7 @@ typedef struct CUgraphExec_st cu_executable;
     X(cuDeviceGetCount, , int *) \
     X(cuDeviceGet, , int *, int) \
     X(cuDeviceGetName, , char *, int, int) \
+    X(cuDeviceGetUuid_v2, , cu_uuid *, int) \
     X(cuDeviceGetAttribute, , int *, unsigned, int) \
     X(cuDeviceTotalMem, _v2, size_t *, int) \
     X(cuDevicePrimaryCtxRetain, , cu_context **, int) \

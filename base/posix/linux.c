@@ -86,11 +86,11 @@ char *os_program_path(sluice_error *error) {
 }
 
 /* Not dladdr, which repeats the name that the file was loaded by, and that may be relative. */
-char *os_own_file_path(void) {
+char *os_file_path_of(os_function code) {
     FILE *maps = fopen("/proc/self/maps", "re");
     char *line = NULL, *path = NULL;
     size_t capacity = 0;
-    uintptr_t here = (uintptr_t)os_own_file_path;
+    uintptr_t here = (uintptr_t)code;
     while (maps && !path && getline(&line, &capacity, maps) > 0) {
         char *rest;
         uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);

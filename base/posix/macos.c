@@ -86,9 +86,9 @@ char *os_program_path(sluice_error *error) {
     return NULL;
 }
 
-char *os_own_file_path(void) {
+char *os_file_path_of(os_function code) {
     Dl_info found;
-    bool known = dladdr((const void *)os_own_file_path, &found) && found.dli_fname[0] == '/';
+    bool known = dladdr((const void *)code, &found) && found.dli_fname[0] == '/';
     return known ? os_absolute_path(found.dli_fname, NULL) : NULL;
 }
 

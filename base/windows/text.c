@@ -79,13 +79,14 @@ char *os_program_path(sluice_error *error) {
     return path;
 }
 
-char *os_own_file_path(void) {
-    static const wchar_t inside;
+char *os_file_path_of(os_function code) {
+    const wchar_t *inside;
+    memcpy(&inside, &code, sizeof inside);
     DWORD by_address = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
     HMODULE module;
     wchar_t wide[MAX_WIDE_TEXT];
     bool known =
-        GetModuleHandleExW(by_address, &inside, &module) && GetModuleFileNameW(module, wide, MAX_WIDE_TEXT);
+        GetModuleHandleExW(by_address, inside, &module) && GetModuleFileNameW(module, wide, MAX_WIDE_TEXT);
     return known ? utf8_from_wide(wide) : NULL;
 }
 

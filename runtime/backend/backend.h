@@ -16,6 +16,8 @@ typedef struct gpu_recording gpu_recording;
 
 typedef struct {
     char name[128];
+    char uuid[16];
+    void (*driver_code)(void); /* any of it, by which its file can be found */
     uint64_t memory;
     uint32_t capability;  /* 86 for sm_86 */
     uint64_t memory_rate; /* the peak, in bytes a second; 0 if unknown */

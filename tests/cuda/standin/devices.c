@@ -134,6 +134,13 @@ cu_result cuDeviceGetName(char *name, int capacity, int handle) {
     return obstacle(NULL);
 }
 
+cu_result cuDeviceGetUuid_v2(cu_uuid *uuid, int handle) {
+    LOCKED;
+    const uint64_t halves[2] = {setting("STANDIN_UUID", 0), device_of(handle)->index};
+    memcpy(uuid, halves, sizeof halves);
+    return obstacle(NULL);
+}
+
 cu_result cuDeviceTotalMem_v2(size_t *bytes, int handle) {
     LOCKED;
     *bytes = device_of(handle)->memory;
