@@ -133,7 +133,7 @@ cuda-test-programs: $(PROGRAM) $(BUILD)/libsluice.so standin $(MISTAKES) $(CUDA_
 ON_STANDIN := env LD_LIBRARY_PATH=$(abspath $(STANDIN_FOLDER))
 
 check-cuda: cuda-test-programs $(PYTHON_READY)
-	$(if $(CUDA_C_TESTS),@scripts/run-c-tests '$(ON_STANDIN)' $(CUDA_C_TESTS))
+	$(if $(CUDA_C_TESTS),@scripts/run-c-tests '$(ON_STANDIN) XDG_CACHE_HOME=$(abspath $(BUILD))/tests/cuda' $(CUDA_C_TESTS))
 	$(if $(strip $(CUDA_PYTHON_TESTS)),$(ON_STANDIN) $(PYTHON) -m pytest -q --sluice $(PROGRAM) $(PYTEST_FLAGS) $(CUDA_PYTHON_TESTS))
 
 # Makes $(1), with the nvcc of a release.

@@ -139,6 +139,7 @@ static bool time_model(const settings *given, sluice_model *model, benchmark *wo
     bool ok = work->session && time_phase(given, work, &work->prefill, error) &&
               time_phase(given, work, &work->decode, error);
     sluice_model_stats(model, &work->at_end);
+    sluice_session_free(work->session);
     free(work->ids);
     return ok;
 }
@@ -284,7 +285,13 @@ static bool bench(const void *parsed, sluice_error *error) {
     /* Random tokens would teach the wrong heat, and learned heat would make one run depend on the last. */
     model_options.forget_heat = true;
     sluice_model *model = open_model(given->path, model_options, error);
+    benchmark unused = work;
     bool ok = model && time_model(given, model, &work, error);
+    /* Figures from before and after the loss of a GPU would describe neither it nor the CPU. */
+    if (ok && work.gpu[0] && !sluice_model_describe(model)->gpu) {
+        work = unused;
+        ok = time_model(given, model, &work, error);
+    }
     sluice_model_close(model);
     if (!ok)
         return false;

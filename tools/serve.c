@@ -70,6 +70,7 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
     owner->model = open_model(given->path, model, error);
     if (owner->model) {
         owner->info = sluice_model_describe(owner->model);
+        queue_publish(owner->queue, &(sluice_stats){0}, owner->info->gpu);
         daemon = http_start(owner, error);
     }
     if (!daemon) {

@@ -38,7 +38,10 @@ typedef struct {
     sluice_monitor monitor; /* progress while opening, and notes for as long as the model is open */
 } sluice_options;
 
-/* Checks the trunk, and refuses a budget that cannot hold it with one full session. */
+/* Checks the trunk, and refuses a budget that cannot hold it with one full session. A GPU is compared with
+ * the CPU first, unless it has passed with this model before. If one that was left to "auto" fails, then or
+ * in any later call, the model goes on without it after a note, and each session computes its tokens again
+ * when next used. One that was named fails with SLUICE_E_DEVICE. */
 SLUICE_API sluice_model *sluice_model_open(const char *path, const sluice_options *options,
                                            sluice_error *error);
 /* Frees the model's sessions too. */
@@ -55,7 +58,8 @@ typedef struct {
     uint64_t trunk_bytes_per_token, expert_bytes_per_token; /* weights that decoding one token reads */
 } sluice_model_info;
 
-/* Lives as long as the model. */
+/* Lives as long as the model, and so do its strings. Leaving a GPU changes `gpu`, `gpu_layers`, `vram` and
+ * `batch`. */
 SLUICE_API const sluice_model_info *sluice_model_describe(const sluice_model *model);
 
 /* Counters run from the moment the model was opened. */

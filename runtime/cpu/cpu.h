@@ -21,6 +21,7 @@ typedef struct {
     store *experts;
     double wait_seconds, expert_seconds;
     const pass_observer *observer; /* NULL unless calibrating */
+    bool drops_trunk; /* weights leave memory once they are used, as the budget gave them to a GPU */
 } cpu_executor;
 
 extern const executor_type CPU_EXECUTOR;

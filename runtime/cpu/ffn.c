@@ -52,8 +52,7 @@ static uint32_t multiply(const ffn_work *work, const ffn_task *task, slab_part p
     const matrix *weights = &task->job->weights.parts[part];
     const float *bias = task->job->weights.biases[part];
     uint32_t rows = (uint32_t)min_u64(work->task_rows, weights->rows - task->first_row);
-    work->p->kernels->matmul[weights->type](
-        &(matmul_job){weights, task->first_row, rows, task->tokens, inputs, outputs});
+    multiply_job(work->p, &(matmul_job){weights, task->first_row, rows, task->tokens, inputs, outputs});
     for (uint32_t t = 0; bias && t < task->tokens; t++)
         work->p->kernels->add_scaled(outputs[t], bias + task->first_row, 1, rows);
     return rows;

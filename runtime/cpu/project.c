@@ -1,5 +1,6 @@
 #include "runtime/cpu/project.h"
 
+#include "base/os.h"
 #include "runtime/cpu/observer.h"
 
 enum { MAX_TASK_ROWS = 128, TASKS_PER_THREAD = 8 };
@@ -65,6 +66,30 @@ void write_output(const cpu_pass *p, op_output output, size_t row, const float *
 
 /* ---- Products ---- */
 
+/* A fault maps the pages around it too, up to a huge one. Slabs lie outside the trunk, and stay. */
+static void drop_rows(const container *file, const matmul_job *job) {
+    const matrix *weights = job->weights;
+    const uint8_t *trunk = container_resident(file);
+    uint64_t size = container_totals_of(file).resident, first = (uintptr_t)weights->data - (uintptr_t)trunk;
+    if (first >= size)
+        return;
+    first += matrix_bytes(weights->type, job->first_row, weights->columns);
+    uint64_t end =
+        min_u64(first + matrix_bytes(weights->type, job->row_count, weights->columns) + HUGE_PAGE, size);
+    first = saturating_sub(first, HUGE_PAGE);
+    os_advise(trunk + first, end - first, OS_DONT_NEED);
+}
+
+void multiply_job(const cpu_pass *p, const matmul_job *job) {
+    p->kernels->matmul[job->weights->type](job);
+    if (p->cpu->drops_trunk)
+        drop_rows(p->cpu->file, job);
+}
+
+uint64_t bytes_held_by_task(weight_type type, uint32_t columns) {
+    return matrix_bytes(type, MAX_LONE_TASK_ROWS, columns) + 2 * HUGE_PAGE;
+}
+
 typedef struct {
     projection what;
     uint32_t stride;
@@ -121,7 +146,7 @@ static void product_task(const void *context, size_t item, uint32_t thread) {
         outputs[job.tokens++] = row_outputs + job.first_row;
     }
     if (job.tokens)
-        work->p->kernels->matmul[weights.type](&job);
+        multiply_job(work->p, &job);
     finish_outputs(work, part, &job);
 }
 

@@ -42,6 +42,11 @@ typedef struct {
 /* Matrices that share their inputs run as one loop. */
 void project_rows(const cpu_pass *p, const activations *inputs, const projection *projections, size_t count);
 
+/* One kernel call. */
+void multiply_job(const cpu_pass *p, const matmul_job *job);
+/* The most of a matrix that a thread keeps in memory, if the executor drops the trunk. */
+uint64_t bytes_held_by_task(weight_type type, uint32_t columns);
+
 /* Scales a row of results into the output's row, or adds it there. */
 void write_output(const cpu_pass *p, op_output output, size_t row, const float *results);
 

@@ -22,11 +22,23 @@ static bool is_alive(const gpu_tier *gpu, sluice_error *error) {
     return !gpu->failure.status || fail(error, gpu->failure.status, "%s", gpu->failure.message);
 }
 
+static bool are_possible(const uint32_t *choices, uint32_t top_k, uint32_t experts) {
+    bool possible = true;
+    for (uint32_t k = 0; k < top_k; k++) {
+        possible &= choices[k] < experts;
+        for (uint32_t earlier = 0; earlier < k; earlier++)
+            possible &= choices[earlier] != choices[k];
+    }
+    return possible;
+}
+
 bool check_choices(const gpu_tier *gpu, const routing *chosen, sluice_error *error) {
-    for (size_t slot = 0; slot < (size_t)chosen->rows * chosen->top_k; slot++)
-        if (chosen->choices[slot] >= chosen->experts)
-            return fail(error, SLUICE_E_DEVICE, "GPU %u chose an expert that does not exist; use --gpu off",
-                        gpu->cards[0].index);
+    for (size_t row = 0; row < chosen->rows; row++)
+        if (!are_possible(chosen->choices + row * chosen->top_k, chosen->top_k, chosen->experts))
+            return fail(
+                error, SLUICE_E_DEVICE,
+                "GPU %u made an impossible choice of experts; check it with nvidia-smi, or use --gpu off",
+                gpu->cards[0].index);
     return true;
 }
 

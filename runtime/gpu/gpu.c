@@ -84,7 +84,7 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
     gpu->slabs_changed = true;
     gpu->slab_bytes = container_totals_of(file).slab;
     if (!open_cards(gpu, error) || !bind_weights(gpu, error) || !share_buffers(gpu, error) ||
-        !arena_divide(gpu, error)) {
+        !arena_divide(gpu, error) || !check_measure(gpu, error)) {
         gpu_close(gpu);
         return NULL;
     }
@@ -93,13 +93,36 @@ gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options 
                                  .recall_loans = recall_loans};
     for (uint32_t i = 0; i < gpu->card_count; i++)
         gpu->for_store.slots[i] = vram_first_slots(gpu, i);
+    for (uint32_t layer = 0; layer < gpu->share.layers; layer++)
+        gpu->expert_count += routed_operation(gpu, layer) ? gpu->desc->experts.count : 0;
     return gpu;
+}
+
+static bool check_once(gpu_tier *gpu, const store_options *experts, sluice_error *error) {
+    if (passed_find(gpu->check_key))
+        return true;
+    if (!check_run(gpu, experts, error))
+        return false;
+    sluice_error problem;
+    if (!passed_add(gpu->check_key, &problem))
+        note(gpu->options.monitor, "the GPU will be checked again next time: %s", problem.message);
+    return true;
+}
+
+bool gpu_prepare(gpu_tier *gpu, const store_options *experts, sluice_error *error) {
+    gpu->check_key = passed_key(gpu);
+    return finish_all_work(gpu, weights_upload(gpu, error), error) && check_once(gpu, experts, error);
 }
 
 bool gpu_start(gpu_tier *gpu, kv_cache *cache, sluice_error *error) {
     cache->device = copies_device(gpu);
-    bool ok = weights_upload(gpu, error) && vram_fill(gpu, error) && graph_record_first(gpu, error);
+    bool ok = vram_fill(gpu, error) && graph_record_first(gpu, error);
     return finish_all_work(gpu, ok, error);
+}
+
+void gpu_distrust(gpu_tier *gpu) {
+    finish_all_work(gpu, false, NULL);
+    passed_remove(gpu->check_key);
 }
 
 void gpu_close(gpu_tier *gpu) {

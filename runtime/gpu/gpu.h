@@ -9,6 +9,8 @@ typedef struct gpu_tier gpu_tier;
 
 extern const executor_type GPU_EXECUTOR;
 
+enum { GPU_NAMES_BYTES = 256 };
+
 typedef struct {
     const char *devices; /* as sluice_options.gpu, but not "off" */
     uint64_t vram;
@@ -26,8 +28,14 @@ bool gpu_is_auto(const char *devices);
  * SLUICE_E_DEVICE. `host` computes the experts that miss VRAM, and need not have started yet. */
 gpu_tier *gpu_open(const container *file, cpu_executor *host, const gpu_options *options,
                    sluice_error *error);
-/* Uploads the trunk and the hottest experts, once the host has its store, and becomes the cache's device. */
+/* Uploads the trunk, and checks the cards against the CPU unless they have passed before. The host has
+ * started, and has no store yet. `experts` says how to read slabs, and its budget is all the memory that the
+ * check has. */
+bool gpu_prepare(gpu_tier *gpu, const store_options *experts, sluice_error *error);
+/* Uploads the hottest experts, once the host has its store, and becomes the cache's device. */
 bool gpu_start(gpu_tier *gpu, kv_cache *cache, sluice_error *error);
+/* After a failure: leaves no work in flight, and forgets that the cards have passed their check. */
+void gpu_distrust(gpu_tier *gpu);
 
 /* Downloads the rows that its last pass deferred. */
 bool gpu_fetch_logits(gpu_tier *gpu, deferred_logits logits, float *to, sluice_error *error);
@@ -45,6 +53,7 @@ typedef struct {
     uint64_t trunk_prefix; /* the bytes at the trunk's start that the GPU computes with */
     uint64_t trunk_taken;  /* those of them that the host need not hold */
     uint64_t host_bytes;   /* of the driver and of the buffers shared with it */
+    uint64_t check_bytes;  /* what gpu_prepare needs for a while, apart from slabs */
 } gpu_share;
 
 gpu_share gpu_share_of(const gpu_tier *gpu);
@@ -52,7 +61,7 @@ const store_gpu *gpu_for_store(const gpu_tier *gpu);
 
 /* How the cards' memory is divided, for a plan. */
 typedef struct {
-    char names[256]; /* empty for an imagined card */
+    char names[GPU_NAMES_BYTES]; /* empty for an imagined card */
     uint32_t cards, layers;
     uint64_t memory_rate; /* of the first; 0 if unknown */
     uint64_t vram, vram_in_ram, trunk;

@@ -14,6 +14,7 @@
  *   weights.c    uploading the trunk
  *   vram.c       uploading experts
  *   kv_copies.c  uploading the KV cache, and writing it back
+ *   check.c      comparing the cards with the CPU, in the trials of trial.h; passed.c remembers the verdict
  *   executor.c   what the runtime calls
  *   pass.c       a stage as steps of the back end; lower.c and lower_mixers.c do each operation
  *   handoff.c    which step quantizes the next one's input
@@ -116,6 +117,7 @@ struct gpu_tier {
     card cards[MAX_CARDS];
     uint32_t card_count;
     sluice_error failure; /* once a device is lost, for good */
+    uint64_t check_key;
 
     const container *file;
     const model_desc *desc;
@@ -123,7 +125,7 @@ struct gpu_tier {
     cpu_executor *host;
     gpu_options options;
     gpu_share share;
-    char names[256];
+    char names[GPU_NAMES_BYTES];
 
     /* On the first card. While measuring, the weights are still the host's. */
     model_weights *weights;
@@ -137,6 +139,7 @@ struct gpu_tier {
     shared_buffers shared;
 
     uint64_t slab_bytes;
+    uint32_t expert_count; /* of all the layers that it runs */
     store_gpu for_store;
     upload uploads[MAX_UPLOADS];
     uint32_t upload_count;
@@ -306,6 +309,21 @@ uint32_t prefill_max_groups(const gpu_tier *gpu, uint32_t rows);
 uint64_t prefill_scratch_bytes(gpu_tier *gpu, batch_size size);
 bool prefill_run(gpu_tier *gpu, const batch *tokens, const handover *carried, uint8_t *scratch_memory,
                  sluice_error *error);
+
+/* check.c */
+
+/* Fills in the share's `check_bytes`. */
+bool check_measure(gpu_tier *gpu, sluice_error *error);
+/* Once the trunk is uploaded, and before any expert is. */
+bool check_run(gpu_tier *gpu, const store_options *experts, sluice_error *error);
+
+/* passed.c */
+
+/* A hash of the cards, their driver, this build, the model and its settings. */
+uint64_t passed_key(const gpu_tier *gpu);
+bool passed_find(uint64_t key);
+bool passed_add(uint64_t key, sluice_error *error);
+void passed_remove(uint64_t key);
 
 /* executor.c */
 

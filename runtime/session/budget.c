@@ -67,7 +67,9 @@ static uint64_t decoding_scratch(const pipeline *model, const budget_request *re
 
 static uint64_t least_ram(const pipeline *model, const budget_request *request, memory_budget *budget) {
     budget->full_session = sessions_bytes(model, request, budget->context, budget->context);
-    budget->scratch = decoding_scratch(model, request, budget->context);
+    /* A GPU's check is over before there is any session. */
+    budget->scratch = max_u64(decoding_scratch(model, request, budget->context),
+                              saturating_sub(request->gpu.check_bytes, budget->full_session));
     return budget->program + budget->trunk + request->gpu.vram_in_ram + budget->full_session +
            budget->scratch + request->least_experts;
 }

@@ -11,7 +11,7 @@
 
 #define LOCK_STEP (4 * MIB)
 
-static budget_request request_of(const sluice_model *model) {
+budget_request model_budget_request(const sluice_model *model) {
     budget_request request = {.desc = container_description(model->file),
                               .totals = container_totals_of(model->file),
                               .least_experts = store_minimum_budget(model->file),
@@ -24,7 +24,7 @@ static budget_request request_of(const sluice_model *model) {
 static bool open_gpu(sluice_model *model, const sluice_options *options, sluice_error *error) {
     if (options->gpu && string_equal_ignoring_case(options->gpu, "off"))
         return true;
-    budget_request request = request_of(model);
+    budget_request request = model_budget_request(model);
     gpu_options settings = budget_gpu_options(&model->cpu, &request, options, &model->budget);
     settings.monitor = &model->monitor;
     model->gpu = gpu_open(model->file, &model->cpu, &settings, error);
@@ -34,7 +34,15 @@ static bool open_gpu(sluice_model *model, const sluice_options *options, sluice_
 }
 
 /* A GPU takes the first layers, as many as it can, and the CPU the rest. */
-static bool build_pipeline(sluice_model *model, const sluice_options *options, sluice_error *error) {
+void model_build_pipeline(sluice_model *model) {
+    uint32_t layers = model->program->layer_count, gpu_layers = gpu_share_of(model->gpu).layers;
+    bool has_head = gpu_layers == container_description(model->file)->layer_count;
+    model->pipeline = (pipeline){.program = model->program, .head_is_on_device = has_head};
+    pipeline_add(&model->pipeline, &GPU_EXECUTOR, model->gpu, gpu_layers);
+    pipeline_add(&model->pipeline, &CPU_EXECUTOR, &model->cpu, layers);
+}
+
+static bool plan_stages(sluice_model *model, const sluice_options *options, sluice_error *error) {
     const model_desc *desc = container_description(model->file);
     if (!budget_begin(desc, options, &model->budget, error))
         return fail_in(error, "%s", container_path(model->file));
@@ -44,16 +52,12 @@ static bool build_pipeline(sluice_model *model, const sluice_options *options, s
     model->cpu = cpu_plan(model->program, model->budget.threads);
     if (!predictors_open(model, error) || !open_gpu(model, options, error))
         return false;
-    uint32_t gpu_layers = gpu_share_of(model->gpu).layers;
-    model->pipeline =
-        (pipeline){.program = model->program, .head_is_on_device = gpu_layers == desc->layer_count};
-    pipeline_add(&model->pipeline, &GPU_EXECUTOR, model->gpu, gpu_layers);
-    pipeline_add(&model->pipeline, &CPU_EXECUTOR, &model->cpu, model->program->layer_count);
+    model_build_pipeline(model);
     return true;
 }
 
 static bool plan_memory(sluice_model *model, const sluice_options *options, sluice_error *error) {
-    budget_request request = request_of(model);
+    budget_request request = model_budget_request(model);
     if (!budget_divide(&model->pipeline, &request, options, &model->budget, error))
         return fail_in(error, "%s", container_path(model->file));
     bool is_enough = options->enough_context && model->budget.context >= options->enough_context;
@@ -63,17 +67,21 @@ static bool plan_memory(sluice_model *model, const sluice_options *options, slui
     return true;
 }
 
-/* Only addresses: memory is taken as passes need it. */
-static bool reserve_memory(sluice_model *model, sluice_error *error) {
+uint64_t model_scratch_limit(const sluice_model *model) {
     const memory_budget *budget = &model->budget;
     batch_size largest = {(uint32_t)max_u64(budget->batch, MAX_ROLLBACK), budget->context};
-    model->cache = (kv_cache){.layout = &model->program->layout, .context = budget->context};
-    uint64_t scratch_bytes = pass_bytes(&model->pipeline, largest);
-    for (predictor *one = model->predictors; one < model->predictors + model->predictor_count; one++) {
-        one->cache.context = budget->context;
-        scratch_bytes = max_u64(scratch_bytes, pass_bytes(&one->pipeline, largest));
-    }
-    return elastic_reserve(&model->scratch, min_u64(scratch_bytes, budget->room)) || fail_memory(error);
+    uint64_t bytes = pass_bytes(&model->pipeline, largest);
+    for (uint32_t i = 0; i < model->predictor_count; i++)
+        bytes = max_u64(bytes, pass_bytes(&model->predictors[i].pipeline, largest));
+    return min_u64(bytes, budget->room);
+}
+
+/* Only addresses: memory is taken as passes need it. */
+static bool reserve_memory(sluice_model *model, sluice_error *error) {
+    model->cache = (kv_cache){.layout = &model->program->layout, .context = model->budget.context};
+    for (uint32_t i = 0; i < model->predictor_count; i++)
+        model->predictors[i].cache.context = model->budget.context;
+    return elastic_reserve(&model->scratch, model_scratch_limit(model)) || fail_memory(error);
 }
 
 /* Returns how much of `wanted` is left for experts: nothing after a refusal, which they would meet too. */
@@ -98,7 +106,7 @@ static uint64_t pin_trunk(sluice_model *model, uint64_t wanted) {
     return wanted == SLUICE_PIN_ALL ? wanted : wanted - bytes;
 }
 
-static bool open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
+store *model_open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
     store_options settings = {.io = options->io,
                               .budget = model->budget.experts,
                               .budget_is_auto = !options->ram,
@@ -108,17 +116,31 @@ static bool open_store(sluice_model *model, const sluice_options *options, sluic
                               .mirror_count = options->mirror_count,
                               .monitor = &model->monitor,
                               .gpu = gpu_for_store(model->gpu)};
-    model->cpu.experts = store_open(model->file, &settings, error);
+    return store_open(model->file, &settings, error);
+}
+
+static bool open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
+    model->cpu.experts = model_open_store(model, options, error);
     return model->cpu.experts;
+}
+
+static bool prepare_gpu(sluice_model *model, const sluice_options *options, sluice_error *error) {
+    store_options experts = {.io = options->io,
+                             .budget = model->budget.room,
+                             .mirrors = options->mirrors,
+                             .mirror_count = options->mirror_count};
+    return !model->gpu || gpu_prepare(model->gpu, &experts, error);
 }
 
 static void describe(sluice_model *model) {
     const model_desc *desc = model->program->desc;
     container_totals totals = container_totals_of(model->file);
     gpu_share gpu = gpu_share_of(model->gpu);
+    char *names = model->fallback.gpu_names; /* which outlive the GPU */
+    snprintf(names, GPU_NAMES_BYTES, "%s", gpu.names ? gpu.names : "");
     model->info = (sluice_model_info){.family = desc->family,
                                       .kernels = model->cpu.kernels.name,
-                                      .gpu = gpu.names,
+                                      .gpu = gpu.names ? names : NULL,
                                       .gpu_layers = gpu.layers,
                                       .vram = gpu.vram,
                                       .layers = desc->layer_count,
@@ -134,8 +156,9 @@ static void describe(sluice_model *model) {
 }
 
 static bool start(sluice_model *model, const sluice_options *options, sluice_error *error) {
-    return build_pipeline(model, options, error) && plan_memory(model, options, error) &&
+    return plan_stages(model, options, error) && plan_memory(model, options, error) &&
            reserve_memory(model, error) && cpu_start(&model->cpu, model->file, options->kernels, error) &&
+           prepare_gpu(model, options, error) &&
            container_check_host_trunk(model->file, gpu_share_of(model->gpu).layers, &model->monitor, error) &&
            open_store(model, options, error) && (!model->gpu || gpu_start(model->gpu, &model->cache, error));
 }
@@ -151,20 +174,23 @@ static void stop(sluice_model *model) {
     elastic_free(&model->scratch);
     cpu_stop(&model->cpu);
     free(model->program);
-    *model = (sluice_model){.file = model->file, .monitor = model->monitor};
+    *model = (sluice_model){.file = model->file, .monitor = model->monitor, .fallback = model->fallback};
 }
 
 static bool start_anywhere(sluice_model *model, const sluice_options *options, sluice_error *error) {
     sluice_error problem;
     if (start(model, options, &problem))
         return true;
+    if (problem.status == SLUICE_E_DEVICE && model->gpu)
+        gpu_distrust(model->gpu);
     if (problem.status != SLUICE_E_DEVICE || !gpu_is_auto(options->gpu))
         return fail(error, problem.status, "%s", problem.message);
     note(&model->monitor, "running on the CPU: %s",
          backend_is_of_no_use() ? "there is no NVIDIA driver" : problem.message);
-    stop(model);
     sluice_options on_cpu = *options;
     on_cpu.gpu = "off";
+    on_cpu.reserved += gpu_share_of(model->gpu).host_bytes; /* a driver stays loaded */
+    stop(model);
     return start(model, &on_cpu, error);
 }
 
@@ -185,7 +211,8 @@ static sluice_model *open_model(const char *path, const sluice_options *options,
     if (!model)
         return no_memory(error);
     model->monitor = options->monitor;
-    if (!open_file(model, path, with_prediction, error) || !start_anywhere(model, options, error)) {
+    if (!open_file(model, path, with_prediction, error) || !fallback_open(&model->fallback, options, error) ||
+        !start_anywhere(model, options, error)) {
         sluice_model_close(model);
         return NULL;
     }
@@ -206,12 +233,23 @@ void sluice_model_close(sluice_model *model) {
     if (!model)
         return;
     stop(model);
+    fallback_close(&model->fallback);
     container_close(model->file);
     free(model);
 }
 
 const sluice_model_info *sluice_model_describe(const sluice_model *model) {
     return &model->info;
+}
+
+static void add_counters(sluice_store_stats *sums, const sluice_store_stats *more) {
+    sums->hits += more->hits;
+    sums->misses += more->misses;
+    sums->gpu_hits += more->gpu_hits;
+    sums->bytes_read += more->bytes_read;
+    sums->prefetches += more->prefetches;
+    sums->prefetches_used += more->prefetches_used;
+    sums->busy_seconds += more->busy_seconds;
 }
 
 void sluice_model_stats(const sluice_model *model, sluice_stats *stats) {
@@ -222,9 +260,12 @@ void sluice_model_stats(const sluice_model *model, sluice_stats *stats) {
                             .trunk_seconds = model->pass_seconds - cpu->wait_seconds - cpu->expert_seconds,
                             .peak_memory = os_peak_resident_bytes()};
     store_stats(model->cpu.experts, &stats->store);
+    add_counters(&stats->store, &model->fallback.earlier);
     stats->store.locked_bytes += model->locked_trunk;
 }
 
 void sluice_model_tiers(const sluice_model *model, uint8_t *tiers) {
+    os_mutex_lock(model->fallback.store_lock);
     store_tiers(model->cpu.experts, tiers);
+    os_mutex_unlock(model->fallback.store_lock);
 }

@@ -12,6 +12,16 @@ typedef struct {
     kv_cache cache;
 } predictor;
 
+/* What a model needs to move from its GPU to the CPU while it is open. */
+typedef struct {
+    sluice_options options; /* `gpu` and `kernels` are NULL, and the mirrors are copies */
+    bool is_allowed, is_announced;
+    sluice_error cause;         /* from the GPU's failure until the CPU is ready */
+    os_mutex *store_lock;       /* for replacing the store, which other threads may be looking at */
+    sluice_store_stats earlier; /* of the store that was replaced */
+    char gpu_names[GPU_NAMES_BYTES];
+} fallback_state;
+
 struct sluice_model {
     container *file;
     model_program *program;
@@ -28,6 +38,7 @@ struct sluice_model {
 
     sluice_monitor monitor;
     sluice_model_info info;
+    fallback_state fallback;
     uint64_t tokens, locked_trunk;
     double pass_seconds;
 };
@@ -43,7 +54,8 @@ struct sluice_session {
     bool in_use; /* ... but not during a call that names it */
 
     kv_sequence kv;
-    int32_t *ids;           /* [kv.length] */
+    uint32_t lost;          /* the tokens after kv.length whose state went with a GPU */
+    int32_t *ids;           /* [session_length] */
     uint32_t target;        /* the length that the feed in progress leads to */
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
@@ -57,6 +69,33 @@ struct sluice_session {
 static inline bool session_predicts(const sluice_session *session) {
     return session->pipeline != &session->model->pipeline;
 }
+
+static inline uint32_t session_length(const sluice_session *session) {
+    return session->kv.length + session->lost;
+}
+
+/* ---- The steps of opening that a fall-back takes again: engine.c ---- */
+
+void model_build_pipeline(sluice_model *model);
+budget_request model_budget_request(const sluice_model *model);
+/* The most that the scratch can grow to. */
+uint64_t model_scratch_limit(const sluice_model *model);
+/* Also locks what the options pin. */
+store *model_open_store(sluice_model *model, const sluice_options *options, sluice_error *error);
+
+/* ---- fallback.c ---- */
+
+/* Close it even after a failure. */
+bool fallback_open(fallback_state *fallback, const sluice_options *options, sluice_error *error);
+void fallback_close(fallback_state *fallback);
+
+/* For the failure of a GPU that `error` holds. True if the model is on the CPU now, and its sessions have
+ * lost their state. Otherwise `error` says why not. `monitor` may cancel. */
+bool fall_back(sluice_model *model, const sluice_monitor *monitor, sluice_error *error);
+/* Before any pass: completes a fall-back that was cancelled or failed, if there was one. */
+bool fall_back_finish(sluice_model *model, const sluice_monitor *monitor, sluice_error *error);
+/* Computes the state of the session's lost tokens, if it has any. */
+bool session_recover(sluice_session *session, const sluice_monitor *monitor, sluice_error *error);
 
 /* ---- Sharing the budget's room: allocations.c ---- */
 

@@ -8,7 +8,7 @@ void sluice_session_defer_logits(sluice_session *session, bool defer) {
 }
 
 const candidate_list *session_candidates(const sluice_session *session, size_t length) {
-    size_t later = session->kv.length - length;
+    size_t later = session_length(session) - length;
     if (!session->model->gpu || later >= session->deferred.rows)
         return NULL;
     return &session->deferred.lists[session->deferred.rows - 1 - later];
@@ -52,8 +52,8 @@ bool session_settle_logits(sluice_session *session, sluice_error *error) {
     if (session_fetch_logits(session))
         return true;
     uint32_t prompt_length = session->prompt_length;
-    bool ok = sluice_session_prefill(session, session->ids, session->kv.length, NULL, NULL, error);
-    session->prompt_length = (uint32_t)min_u64(prompt_length, session->kv.length);
+    bool ok = sluice_session_prefill(session, session->ids, session_length(session), NULL, NULL, error);
+    session->prompt_length = (uint32_t)min_u64(prompt_length, session_length(session));
     return ok;
 }
 

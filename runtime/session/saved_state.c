@@ -145,14 +145,25 @@ static bool write_session(sluice_session *session, os_file *file, const char *at
     return ok;
 }
 
+static bool save(sluice_session *session, const char *path, const char *attachment, sluice_error *error) {
+    file_draft draft;
+    return session_settle_logits(session, error) && session_recover(session, NULL, error) &&
+           draft_open(&draft, path, error) &&
+           draft_close(&draft, write_session(session, draft.file, attachment, error), error);
+}
+
 bool sluice_session_save(sluice_session *session, const char *path, const char *attachment,
                          sluice_error *error) {
     if (attachment && strlen(attachment) > MAX_ATTACHMENT)
         return fail(error, SLUICE_E_LIMIT, "%s: the conversation's text is past the limit of 64 MiB", path);
-    file_draft draft;
-    return check_main_session(session, error) && may_overwrite(path, error) &&
-           session_settle_logits(session, error) && draft_open(&draft, path, error) &&
-           draft_close(&draft, write_session(session, draft.file, attachment, error), error);
+    if (!check_main_session(session, error) || !may_overwrite(path, error))
+        return false;
+    /* The state may have to come from a GPU. */
+    sluice_error problem;
+    return save(session, path, attachment, &problem) ||
+           (problem.status == SLUICE_E_DEVICE && fall_back(session->model, NULL, &problem) &&
+            save(session, path, attachment, &problem)) ||
+           fail(error, problem.status, "%s", problem.message);
 }
 
 /* ---- Loading ---- */

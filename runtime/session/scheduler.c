@@ -11,13 +11,14 @@ typedef struct {
     sluice_model *model;
     const pipeline *pipeline; /* that of every session */
     uint64_t done, total;     /* tokens */
+    sluice_monitor standstill;
 
     batch pass;
     const sluice_feed *owners[MAX_SEQUENCES]; /* of the pass's sequences */
 } scheduler;
 
 static uint32_t tokens_left(const sluice_feed *feed) {
-    return feed->session->target - feed->session->kv.length;
+    return feed->session->target - session_length(feed->session);
 }
 
 /* ---- Filling a pass ---- */
@@ -184,6 +185,11 @@ static bool check_logits(const sluice_model *model, const batch_sequence *s, slu
     size_t count = (size_t)s->logit_rows * model->info.vocabulary;
     if (count == 0 || s->deferred->rows || isfinite(model->cpu.kernels.dot(s->logits, s->logits, count)))
         return true;
+    if (model->gpu && s->kv->cache == &model->cache)
+        return fail(error, SLUICE_E_DEVICE,
+                    "the logits from the GPU (%s) turned NaN or infinite by token %u; check it with "
+                    "nvidia-smi, or use --gpu off",
+                    model->info.gpu, s->append.end);
     return fail(
         error, SLUICE_E_DAMAGED,
         "%s: the logits turned NaN or infinite by token %u; try --kv f32, or convert with a wider type",
@@ -204,19 +210,43 @@ static void commit(const sluice_feed *feed, const batch_sequence *s) {
         memcpy(session->logits, feed->logits + (feed->count - 1) * vocabulary, vocabulary * sizeof(float));
 }
 
-/* One sequence's bad logits do not cost the others their tokens. */
+/* The caller's count stands still while lost work is made up for, but it can still cancel. */
+static bool report_standstill(void *context, const char *task, uint64_t done, uint64_t total) {
+    (void)task, (void)done, (void)total;
+    const scheduler *work = context;
+    return report_progress(work->request->monitor, "moving to the CPU", work->done, work->total, NULL);
+}
+
+/* One sequence's bad logits do not cost the others their tokens, unless a GPU is to blame. After a fall-back,
+ * the rows that were not committed are still to do. */
 static bool run_pass(scheduler *work, sluice_error *error) {
-    bool computed = compute(work, error), ok = computed;
+    bool computed = compute(work, error), ok = true;
     for (uint32_t i = 0; i < work->pass.count; i++) {
-        if (computed && check_logits(work->model, &work->pass.sequences[i], error)) {
-            commit(work->owners[i], &work->pass.sequences[i]);
-        } else {
-            session_abort(work->owners[i]->session);
-            ok = false;
+        const batch_sequence *s = &work->pass.sequences[i];
+        if (computed && check_logits(work->model, s, error)) {
+            commit(work->owners[i], s);
+            work->done += s->rows;
+            continue;
         }
+        if (ok && error->status == SLUICE_E_DEVICE) {
+            if (fall_back(work->model, &work->standstill, error))
+                return true;
+            computed = false;
+        }
+        session_abort(work->owners[i]->session);
+        ok = false;
     }
-    work->done += work->pass.rows;
     return ok;
+}
+
+static bool recover(const scheduler *work, sluice_error *error) {
+    const sluice_feed *feed = work->request->feeds, *end = feed + work->request->count;
+    if (!fall_back_finish(work->model, &work->standstill, error))
+        return false;
+    for (; feed < end; feed++)
+        if (tokens_left(feed) && !session_recover(feed->session, &work->standstill, error))
+            return false;
+    return true;
 }
 
 bool run_feeds(const feed_request *request, sluice_error *error) {
@@ -224,18 +254,20 @@ bool run_feeds(const feed_request *request, sluice_error *error) {
     scheduler work = {
         .request = request, .model = feeds->session->model, .pipeline = feeds->session->pipeline};
     work.pass = (batch){.phase = request->phase, .layer_done = report_layer, .context = &work};
+    work.standstill = (sluice_monitor){.progress = report_standstill, .context = &work};
     for (const sluice_feed *feed = feeds; feed < end; feed++) {
         sluice_session *session = feed->session;
         session_touch(session);
         session->in_use = true;
         session_drop_logits(session);
-        session->target = session->kv.length + (uint32_t)feed->count;
+        session->target = session_length(session) + (uint32_t)feed->count;
         work.total += feed->count;
     }
     bool ok = true;
+    sluice_error problem;
     while (ok && work.done < work.total)
-        ok = prepare_pass(&work, error) && run_pass(&work, error);
+        ok = recover(&work, &problem) && prepare_pass(&work, &problem) && run_pass(&work, &problem);
     for (const sluice_feed *feed = feeds; feed < end; feed++)
         feed->session->in_use = false;
-    return ok;
+    return ok || fail(error, problem.status, "%s", problem.message);
 }

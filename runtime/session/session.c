@@ -54,7 +54,7 @@ sluice_model *sluice_session_model(const sluice_session *session) {
 }
 
 const int32_t *sluice_session_ids(const sluice_session *session, size_t *count) {
-    *count = session->kv.length;
+    *count = session_length(session);
     return session->ids;
 }
 
@@ -93,7 +93,7 @@ static bool check_feed(const sluice_feed *feeds, size_t index, sluice_error *err
         return fail(error, SLUICE_E_LIMIT, "a rollback of %u tokens is past the limit of %d", feed->rollback,
                     SLUICE_MAX_ROLLBACK);
     return check_hidden_states(feed, error) &&
-           check_ids(feed->session, feed->session->kv.length, feed->ids, feed->count, error);
+           check_ids(feed->session, session_length(feed->session), feed->ids, feed->count, error);
 }
 
 static bool check_feeds(const sluice_feed *feeds, size_t count, sluice_error *error) {
@@ -120,7 +120,7 @@ bool sluice_sessions_feed(const sluice_feed *feeds, size_t count, sluice_phase p
                             .monitor = monitor};
     bool ok = !count || run_feeds(&request, error);
     for (size_t i = 0; is_prompt && i < count; i++)
-        feeds[i].session->prompt_length = feeds[i].session->kv.length;
+        feeds[i].session->prompt_length = session_length(feeds[i].session);
     return ok;
 }
 
@@ -134,7 +134,8 @@ static bool feed_alone(sluice_feed feed, feed_request request, sluice_error *err
 
 bool sluice_session_feed(sluice_session *session, const int32_t *ids, size_t count, float *logits,
                          const sluice_monitor *monitor, sluice_error *error) {
-    return check_main_session(session, error) && check_ids(session, session->kv.length, ids, count, error) &&
+    return check_main_session(session, error) &&
+           check_ids(session, session_length(session), ids, count, error) &&
            feed_alone((sluice_feed){session, ids, count, .logits = logits},
                       (feed_request){.monitor = monitor}, error);
 }
@@ -142,7 +143,7 @@ bool sluice_session_feed(sluice_session *session, const int32_t *ids, size_t cou
 /* ---- Going back ---- */
 
 static void forget_the_end(sluice_session *session) {
-    session->prompt_length = (uint32_t)min_u64(session->prompt_length, session->kv.length);
+    session->prompt_length = (uint32_t)min_u64(session->prompt_length, session_length(session));
     session_drop_logits(session);
 }
 
@@ -167,9 +168,10 @@ static void try_rollback(sluice_session *session, uint32_t length) {
 
 /* Goes back to `length`, or to the nearest point before it that can be reached. */
 static void rewind_to(sluice_session *session, uint32_t length) {
-    if (length >= session->kv.length)
+    if (length >= session_length(session))
         return;
     session_drop_logits(session);
+    session->lost = 0;
     if (kv_can_roll_back(&session->kv, length))
         try_rollback(session, length);
     kv_truncate(&session->kv, length);
@@ -181,16 +183,16 @@ void sluice_session_clear(sluice_session *session) {
 }
 
 bool sluice_session_truncate(sluice_session *session, size_t count, sluice_error *error) {
-    if (count > session->kv.length)
+    if (count > session_length(session))
         return fail(error, SLUICE_E_ARGUMENT, "the session holds %u tokens, so it cannot keep %zu",
-                    session->kv.length, count);
+                    session_length(session), count);
     uint32_t prompt_length = session->prompt_length;
-    bool keeps_logits = session->has_logits && count == session->kv.length;
+    bool keeps_logits = session->has_logits && count == session_length(session);
     rewind_to(session, (uint32_t)count);
-    uint32_t kept = session->kv.length;
+    uint32_t kept = session_length(session);
     bool ok = feed_alone((sluice_feed){session, session->ids + kept, .count = count - kept},
                          (feed_request){.is_prompt = true}, error);
-    session->prompt_length = (uint32_t)min_u64(prompt_length, session->kv.length);
+    session->prompt_length = (uint32_t)min_u64(prompt_length, session_length(session));
     session->has_logits = keeps_logits;
     return ok;
 }
@@ -199,10 +201,10 @@ bool sluice_session_truncate(sluice_session *session, size_t count, sluice_error
 
 uint32_t session_common_prefix(const sluice_session *session, const int32_t *ids, size_t count) {
     uint32_t common = 0;
-    while (common < session->kv.length && common < count && session->ids[common] == ids[common])
+    while (common < session_length(session) && common < count && session->ids[common] == ids[common])
         common++;
     /* Logits come only from computing a token, unless they are those that the session has. */
-    bool has_them = common == session->kv.length && session->has_logits;
+    bool has_them = common == session_length(session) && session->has_logits;
     return common && common == count && !has_them ? common - 1 : common;
 }
 
@@ -221,28 +223,30 @@ bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t 
                             const sluice_monitor *monitor, sluice_error *error) {
     if (!check_main_session(session, error) || !check_ids(session, 0, ids, count, error))
         return false;
-    if (count == session->kv.length && !session_fetch_logits(session))
+    if (count == session_length(session) && !session_fetch_logits(session))
         session_drop_logits(session);
     uint32_t common = session_common_prefix(session, ids, count);
     uint32_t opening = (uint32_t)max_u64(min_u64(common, session->prompt_length), session->known_opening);
     session->known_opening = 0;
     rewind_to(session, common);
-    uint32_t kept = session->kv.length;
+    uint32_t kept = session_length(session);
     if (reused)
-        *reused = kept;
+        *reused = session->kv.length;
     feed_request request = {
         .is_prompt = true, .monitor = monitor, .pass_end = checkpoint_for_opening(session, opening)};
     bool ok = feed_alone((sluice_feed){session, ids + kept, .count = count - kept}, request, error);
-    session->prompt_length = session->kv.length;
+    session->prompt_length = session_length(session);
     return ok;
 }
 
 void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t length) {
     kv_fork(&to->kv, &from->kv, length);
-    memcpy(to->ids, from->ids, to->kv.length * sizeof *to->ids);
-    to->prompt_length = (uint32_t)min_u64(from->prompt_length, to->kv.length);
+    to->lost = length == session_length(from) ? from->lost : 0;
+    memcpy(to->ids, from->ids, session_length(to) * sizeof *to->ids);
+    to->prompt_length = (uint32_t)min_u64(from->prompt_length, session_length(to));
     session_drop_logits(to);
-    to->has_logits = from->has_logits && to->kv.length == from->kv.length && session_fetch_logits(from);
+    to->has_logits =
+        from->has_logits && session_length(to) == session_length(from) && session_fetch_logits(from);
     if (to->has_logits)
         memcpy(to->logits, from->logits, to->model->info.vocabulary * sizeof *to->logits);
 }
@@ -254,6 +258,6 @@ sluice_session *sluice_session_fork(sluice_session *session, sluice_error *error
     sluice_session *fork = session_open(session->model, session->pipeline, session->kv.cache, error);
     session->in_use = false;
     if (fork)
-        session_share_prefix(fork, session, session->kv.length);
+        session_share_prefix(fork, session, session_length(session));
     return fork;
 }

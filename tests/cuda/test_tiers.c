@@ -361,6 +361,7 @@ static void more_shapes_than_graphs_are_recorded_anew(void **state) {
 static void old_graphs_make_way_when_the_driver_refuses_one(void **state) {
     (void)state;
     sluice_error error;
+    sluice_model_close(open_model((sluice_options){0})); /* so that the check makes no graphs now */
     setenv("STANDIN_FAIL", "graph:3", 1);
     sluice_model *model = open_model((sluice_options){0});
     unsetenv("STANDIN_FAIL");

@@ -367,8 +367,8 @@ static void a_logit_that_is_not_finite_fails_the_pass(void **state) {
         queue_copy(model->gpu, head, &weights[i], sizeof *weights);
         for (int step = 0; step < 2; step++)
             assert_ok(sluice_generations_step(&one.generation, 1, &error), &error);
-        assert_fails(sluice_generation_end(one.generation, NULL, &error), &error, SLUICE_E_DAMAGED,
-                     "the logits turned NaN or infinite by token 4");
+        assert_fails(sluice_generation_end(one.generation, NULL, &error), &error, SLUICE_E_DEVICE,
+                     "turned NaN or infinite by token 4");
         sluice_model_close(model);
         open_gpu("0");
     }

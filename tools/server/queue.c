@@ -152,9 +152,10 @@ void queue_finish(job_queue *queue, job *running, const sluice_outcome *outcome)
     os_mutex_unlock(queue->lock);
 }
 
-void queue_publish(job_queue *queue, const sluice_stats *stats) {
+void queue_publish(job_queue *queue, const sluice_stats *stats, const char *gpu) {
     os_mutex_lock(queue->lock);
     queue->counters.model = *stats;
+    queue->counters.gpu = gpu;
     os_mutex_unlock(queue->lock);
 }
 

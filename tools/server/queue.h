@@ -24,6 +24,7 @@ typedef struct {
     uint64_t prompt_tokens, cached_tokens, completion_tokens;
     double prefill_seconds, decode_seconds;
     sluice_stats model;
+    const char *gpu; /* as in the model's info */
 } server_counters;
 
 /* Lets `limit` jobs wait behind the one that runs. NULL when out of memory. */
@@ -48,7 +49,7 @@ void queue_deliver(job_queue *queue, job *running, byte_buffer *output);
 /* After this the job is no longer the caller's to touch. */
 void queue_finish(job_queue *queue, job *running, const sluice_outcome *outcome);
 /* Stores a copy of the model's statistics, since other threads may not call the model. */
-void queue_publish(job_queue *queue, const sluice_stats *stats);
+void queue_publish(job_queue *queue, const sluice_stats *stats, const char *gpu);
 /* Refuses new jobs from now on. */
 void queue_close(job_queue *queue);
 

@@ -89,7 +89,7 @@ bool get_status(exchange *call) {
     // clang-format off
     return send_json(call, json_pack(
         "{s:s, s:s, s:s, s:s?, s:i, s:i, s:i, s:I, s:o, s:f, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:I}",
-        "model", owner->name, "family", info->family, "kernels", info->kernels, "gpu", info->gpu,
+        "model", owner->name, "family", info->family, "kernels", info->kernels, "gpu", now.gpu,
         "layers", (int)info->layers, "experts", (int)info->experts,
         "experts_per_token", (int)info->experts_per_token, "context", (json_int_t)info->context,
         "tiers", describe_tiers(owner),

@@ -16,7 +16,7 @@ typedef struct {
 static void publish_stats(const server *owner) {
     sluice_stats stats;
     sluice_model_stats(owner->model, &stats);
-    queue_publish(owner->queue, &stats);
+    queue_publish(owner->queue, &stats, owner->info->gpu);
 }
 
 static bool still_wanted(job *running) {

@@ -234,20 +234,25 @@ float *snapshot_memory(const cu_context *context) {
 }
 
 /* Counts and indices look like tiny floats, and most packed numbers like huge ones. */
-void corrupt_change(const cu_context *context, float *snapshot) {
+static void negate_largest_change(float *now, const float *before, size_t count) {
     float *largest = NULL, least = 1e-12f, most = 1e4f;
-    const float *before = snapshot;
-    for (const region *one = regions; one < regions + region_count; one++) {
-        float *now = pointer_to(one->start);
-        for (const float *end = now + floats_of(context, one); now < end; now++, before++) {
-            if (*now != *before && fabsf(*now) > least && fabsf(*now) < most &&
-                !copy_is_pending(now, sizeof *now)) {
-                largest = now;
-                least = fabsf(*now);
-            }
+    for (size_t i = 0; i < count; i++) {
+        if (now[i] != before[i] && fabsf(now[i]) > least && fabsf(now[i]) < most &&
+            !copy_is_pending(now + i, sizeof *now)) {
+            largest = now + i;
+            least = fabsf(*largest);
         }
     }
     if (largest)
         *largest = -*largest;
+}
+
+void corrupt_change(const cu_context *context, float *snapshot) {
+    const float *before = snapshot;
+    uint64_t span = setting("STANDIN_CORRUPT_SPAN", UINT32_MAX);
+    for (const region *one = regions; one < regions + region_count; before += floats_of(context, one++))
+        for (uint64_t first = 0, count = floats_of(context, one); first < count; first += span)
+            negate_largest_change((float *)pointer_to(one->start) + first, before + first,
+                                  min_u64(span, count - first));
     free(snapshot);
 }

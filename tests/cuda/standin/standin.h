@@ -18,6 +18,7 @@
  * STANDIN_MODEL     Ends each device's name. "GTX 1660", with capability 75, has no tensor cores.
  * STANDIN_MULTIPROCESSORS
  *                   Of each device; 4 unless set, which keeps the grids small.
+ * STANDIN_UUID      A number that makes the devices other ones of the same kind.
  * STANDIN_VERSION   The CUDA that the driver runs; 13000 unless set.
  * STANDIN_INIT      What cuInit returns, such as 803.
  * STANDIN_DELAY_US  How late a copy is; 2000 unless set.
@@ -32,6 +33,8 @@
  *                     call                              any call that makes or asks something fails
  *                   Opening a device takes one shared allocation and the probe's kernels. A fault of kernels
  *                   may count only those of one name or device: "skip=probe:1+", "corrupt@1:5".
+ * STANDIN_CORRUPT_SPAN
+ *                   Makes `corrupt` strike once in each run of so many floats, and not once in all.
  * CUDA_LAUNCH_BLOCKING
  *                   1 makes each launch, graph launch and copy return only when it is done.
  * STANDIN_COUNTS    A file that receives at exit a JSON array with an object for each device: peak_bytes,
