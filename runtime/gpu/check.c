@@ -146,7 +146,6 @@ static bool try_cards(const checking *work, trial_rig *rig, double *amount, slui
     if (!may_go_on(work, error) || !trial_run_on_cards(rig, work->seed, error))
         return false;
     *amount = largest_error(&rig->on_cpu, &rig->on_cards);
-                *amount);
                 return !rig->on_cards.has_wrong_choice || rig->on_cpu.has_wrong_choice ||
                        refuse(rig, "picks the wrong scores as the best", error);
 }
