@@ -53,6 +53,11 @@ static void open_gpu(const char *devices) {
     model->gpu->api = &watched;
 }
 
+static void reopen(const char *devices) {
+    sluice_model_close(model);
+    open_gpu(devices);
+}
+
 /* A mark on a queue that is being recorded fails any device for good. */
 static void lose_device(void) {
     gpu_device *device = first_device(model->gpu);
@@ -369,8 +374,7 @@ static void a_logit_that_is_not_finite_fails_the_pass(void **state) {
             assert_ok(sluice_generations_step(&one.generation, 1, &error), &error);
         assert_fails(sluice_generation_end(one.generation, NULL, &error), &error, SLUICE_E_DEVICE,
                      "turned NaN or infinite by token 4");
-        sluice_model_close(model);
-        open_gpu("0");
+        reopen("0");
     }
 }
 
@@ -383,9 +387,42 @@ static void a_named_card_that_is_lost_with_a_row_is_an_error(void **state) {
         assert_null(USES[i](session));
         assert_int_equal(error.status, USES[i] == ask_for_logits ? SLUICE_OK : SLUICE_E_DEVICE);
         assert_null(sluice_session_logits(session));
-        sluice_model_close(model);
-        open_gpu("0");
+        reopen("0");
     }
+}
+
+static void under_auto_the_cpu_computes_a_lost_row_again(void **state) {
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(USES); i++) {
+        reopen("auto");
+        sluice_session *session = with_logits_on_the_card();
+        lose_device();
+        assert_ok(session = USES[i](session), &error);
+        assert_null(model->gpu);
+        assert_non_null(sluice_session_logits(session));
+        assert_like_fresh(session, cpu, 0);
+    }
+    reopen("0");
+}
+
+/* After the first of a pass's three rows. The second's list then proves nothing. */
+static void lose_device_among_drafts(size_t count) {
+    if (count != 2)
+        return;
+    model->gpu->shared.lists[1].floor = INFINITY;
+    lose_device();
+}
+
+static void a_reply_goes_on_when_a_drafts_row_is_lost(void **state) {
+    (void)state;
+    reply wanted = on_the_cpu(0);
+    reply one = {.sampling = USUAL, .drafts = wanted.tokens, .after_token = lose_device_among_drafts};
+    reopen("auto");
+    generate(&one, 1, model, NULL);
+    assert_null(model->gpu);
+    assert_same_reply(&one, &wanted);
+    assert_like_fresh(one.session, cpu, 0);
+    reopen("0");
 }
 
 int main(void) {
@@ -398,6 +435,8 @@ int main(void) {
         cmocka_unit_test(a_list_that_cannot_be_right_is_not_used),
         cmocka_unit_test(a_logit_that_is_not_finite_fails_the_pass),
         cmocka_unit_test(a_named_card_that_is_lost_with_a_row_is_an_error),
+        cmocka_unit_test(under_auto_the_cpu_computes_a_lost_row_again),
+        cmocka_unit_test(a_reply_goes_on_when_a_drafts_row_is_lost),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
