@@ -446,15 +446,24 @@ static sluice_session *session_on_standin(sluice_options options) {
     if (is_real)
         skip();
     options.vram = options.vram ? options.vram : least_vram();
-    return new_session(open_model(options));
+    model = open_model(options);
+    /* Locking the slots that warming fills later would wait for the uploads. */
+    for (int waits = 0; !options.gpu && stats_of(model).cached_bytes < ROUTED * model->gpu->slab_bytes;
+         waits++) {
+        assert_true(waits < 30 * 1000);
+        os_sleep(1000 * 1000);
+    }
+    return new_session(model);
 }
 
-/* The second card has room for all of its share, so it would need no upload. */
-static void empty_second_card(sluice_model *model) {
+/* So that every expert of the next pass deserves an upload. */
+static void empty_card(sluice_model *model, uint32_t card_index) {
+    sluice_error error;
     vram_move move;
-    while (store_vram_resize(model->cpu.experts, 1, 0, &move)) {
+    assert_ok(card_index || vram_fit(model->gpu, 0, &error), &error);
+    while (store_vram_resize(model->cpu.experts, card_index, 0, &move)) {
     }
-    store_vram_resize(model->cpu.experts, 1, vram_first_slots(model->gpu, 1), &move);
+    store_vram_resize(model->cpu.experts, card_index, vram_first_slots(model->gpu, card_index), &move);
 }
 
 static const upload *upload_to(const gpu_tier *gpu, uint32_t card_index) {
@@ -464,12 +473,12 @@ static const upload *upload_to(const gpu_tier *gpu, uint32_t card_index) {
     return NULL;
 }
 
-/* Repeats the story's first token, until a pass ends with an expert of it on its way to the card. */
+/* Repeats the story's first token, until a pass ends with an expert of it on its way to the card. The first
+ * may not, since a slot that it fills is page-locked only for the next. */
 static uint32_t leave_in_flight(sluice_session *session, uint32_t card_index) {
     for (int pass = 0; !upload_to(session->model->gpu, card_index); pass++) {
         assert_true(pass < 12);
-        if (card_index)
-            empty_second_card(session->model);
+        empty_card(session->model, card_index);
         sluice_session_clear(session);
         decode(session, 1);
     }
