@@ -8,12 +8,14 @@
 
 #include "runtime/gpu/trial.h"
 
-/* The most that one number may be off, in units of those around it; docs/gpu.md has the margins. Joined lists
- * compound their roundings, and often route a row another way. */
-static const struct {
-    double tolerance;
-    uint32_t attempts;
-} ALONE = {0.1, 8}, JOINED = {0.3, 16};
+typedef struct {
+    double tolerance;   /* the most that one number may be off, in units of those around it */
+    int most_misses;    /* sets of rows that disagree, and have not been made up for */
+    int made_up_by_one; /* how many of those one set that agrees makes up for */
+} standard;
+
+/* docs/gpu.md has the margins. Joined lists compound their roundings, and often route a row another way. */
+static const standard ALONE = {0.1, 8, 1}, JOINED = {0.3, 16, 16};
 
 /* ---- Which trials ---- */
 
@@ -146,29 +148,33 @@ static bool try_cards(const checking *work, trial_rig *rig, double *amount, slui
     if (!may_go_on(work, error) || !trial_run_on_cards(rig, work->seed, error))
         return false;
     *amount = largest_error(&rig->on_cpu, &rig->on_cards);
-                return !rig->on_cards.has_wrong_choice || rig->on_cpu.has_wrong_choice ||
-                       refuse(rig, "picks the wrong scores as the best", error);
+    return !rig->on_cards.has_wrong_choice || rig->on_cpu.has_wrong_choice ||
+           refuse(rig, "picks the wrong scores as the best", error);
 }
 
 /* A sound card disagrees only where a router or an indexer nearly ties. It then does so again on the same
- * rows, but not on others. A card that is only wrong now and then fails the first test, and any other the
+ * rows, but seldom on others. A card that is wrong now and then fails the first test, and any other the
  * second. */
 static bool judge(checking *work, trial_rig *rig, sluice_error *error) {
-    bool is_joined = trial_is_joined(rig->what);
-    double tolerance = is_joined ? JOINED.tolerance : ALONE.tolerance, first = 0, second = 0;
-    for (uint32_t left = is_joined ? JOINED.attempts : ALONE.attempts; left > 0; left--) {
+    standard rule = trial_is_joined(rig->what) ? JOINED : ALONE;
+    double first, second;
+    for (int misses = 0; misses >= 0;) {
         work->seed++;
         if (!may_go_on(work, error) || !trial_run_on_cpu(rig, work->seed, error) ||
             !try_cards(work, rig, &first, error))
             return false;
-        if (first <= tolerance)
-            return true;
+        if (first <= rule.tolerance) {
+            misses -= rule.made_up_by_one;
+            continue;
+        }
         if (!try_cards(work, rig, &second, error))
             return false;
-        if (second <= tolerance / 2)
+        if (second <= rule.tolerance / 2)
             return refuse_for_error(rig, "sometimes", first, error);
+        if (++misses == rule.most_misses)
+            return refuse_for_error(rig, "repeatedly", first, error);
     }
-    return refuse_for_error(rig, "repeatedly", first, error);
+    return true;
 }
 
 /* ---- The whole check ---- */

@@ -70,14 +70,14 @@ bool trials_are_alike(const gpu_tier *gpu, trial a, trial b) {
     return alike;
 }
 
-/* The CPU drops the weights as it goes, so it holds only what its threads are working on. */
+/* The CPU drops the weights as it goes, so it holds only what it is working on. */
 static uint64_t held_weight_bytes(const gpu_tier *gpu, trial what) {
     uint64_t widest = 0;
     for (tensor_role role = 0; role < TENSOR_ROLES; role++) {
         const piece *tensor = matrix_of(gpu, what, role);
         widest = max_u64(widest, tensor ? bytes_held_by_task(tensor->type, tensor->columns) : 0);
     }
-    return min_u64(trial_weight_bytes(gpu, what), gpu->host->thread_count * widest);
+    return min_u64(trial_weight_bytes(gpu, what), widest);
 }
 
 /* ---- Its program ---- */
@@ -137,10 +137,14 @@ static uint64_t lay_out(trial_rig *rig) {
 }
 
 static bool plan(trial_rig *rig, gpu_tier *gpu, trial what, sluice_error *error) {
-    *rig = (trial_rig){gpu, what, .program = program_for(gpu->program, what), .cpu = *gpu->host};
+    *rig = (trial_rig){gpu, what, .program = program_for(gpu->program, what)};
     if (!rig->program)
         return fail_memory(error);
+    rig->cpu = *gpu->host;
     rig->cpu.program = rig->program;
+    /* One thread is quick enough for so few rows, and each further one would hold weights of its own. */
+    rig->cpu.thread_count = 1;
+    rig->cpu.threads = NULL;
     rig->cpu.drops_trunk = true;
     rig->memory_bytes = lay_out(rig);
     return true;
@@ -172,10 +176,12 @@ bool trial_open(trial_rig *rig, gpu_tier *gpu, trial what, const store_options *
                         .mirror_count = experts->mirror_count};
     rig->memory = os_pages_allocate(rig->memory_bytes, false);
     lay_out(rig);
-    return rig->memory || fail_memory(error);
+    rig->cpu.threads = thread_pool_new(rig->cpu.thread_count);
+    return (rig->memory && rig->cpu.threads) || fail_memory(error);
 }
 
 void trial_close(trial_rig *rig) {
+    thread_pool_free(rig->cpu.threads);
     os_pages_free(rig->memory, rig->memory_bytes);
     free(rig->program);
 }
