@@ -61,11 +61,11 @@ static char *list_path(sluice_error *error) {
 static void read_list(passed_list *list) {
     char *path = list_path(NULL);
     byte_buffer bytes = {0};
-    bool is_read =
-        path && os_path_kind(path) == OS_REGULAR && file_read_all(path, sizeof list->keys, &bytes, NULL);
-    list->count = bytes.size / sizeof *list->keys;
-    if (is_read)
+    list->count = 0;
+    if (path && os_path_kind(path) == OS_REGULAR && file_read_all(path, sizeof list->keys, &bytes, NULL)) {
         memcpy(list->keys, bytes.data, bytes.size);
+        list->count = bytes.size / sizeof *list->keys;
+    }
     buffer_free(&bytes);
     free(path);
 }
