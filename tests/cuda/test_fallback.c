@@ -43,19 +43,20 @@ static int tear_down(void **state) {
     return 0;
 }
 
-static uint32_t moves;
+static uint32_t moves, short_contexts;
 
-static void count_moves(void *context, const char *line) {
+static void count_notes(void *context, const char *line) {
     (void)context;
     moves += strstr(line, "continuing on the CPU: ") != NULL;
+    short_contexts += strstr(line, "may hold no more than") != NULL;
 }
 
 static sluice_model *open_auto(const char *file, sluice_options options) {
-    moves = 0;
+    moves = short_contexts = 0;
     options.gpu = "auto";
     options.kv = SLUICE_KV_F32;
     options.threads = 1;
-    options.monitor.note = count_moves;
+    options.monitor.note = count_notes;
     sluice_model *model = open_test_model(file, options);
     assert_non_null(model->info.gpu);
     return model;
@@ -248,6 +249,40 @@ static void a_trunk_that_does_not_fit_is_an_error_with_the_sum(void **state) {
     sluice_model_close(model);
 }
 
+/* The room that is left would hold a full session, but nothing beside it. */
+static void a_context_that_was_left_open_stays(void **state) {
+    (void)state;
+    static model_desc long_desc;
+    small_description(&long_desc, 2, 2, 1);
+    long_desc.context = 64 * KV_PAGE;
+    sluice_model *model = open_auto(write_small_model("long.slab", &long_desc), (sluice_options){.ram = GIB});
+    model->budget.ram -= model->budget.room - model->budget.full_session;
+    lose_device(model);
+    feed_story(new_session(model), 0, PROMPT);
+    assert_true(model->info.context == long_desc.context && model->budget.full_session < model->budget.room);
+    assert_int_equal(short_contexts, 1);
+    close_on_the_cpu(model);
+}
+
+static void the_cpu_gets_the_pins_and_mirrors_that_were_asked_for(void **state) {
+    (void)state;
+    char mirror[512];
+    snprintf(mirror, sizeof mirror, "%s", write_model("mirror.slab"));
+    sluice_options options = {.pin = 64 * KIB, .mirrors = &(const char *){mirror}, .mirror_count = 1};
+    sluice_model *model = open_auto(path, options);
+    sluice_session *session = prompted(model, 0);
+    uint64_t locked = model->locked_trunk;
+    lose_device(model);
+    assert_ok(os_replace(mirror, scratch_path("elsewhere.slab"), &error), &error);
+    memset(mirror, 0, sizeof mirror);
+    assert_fails(sluice_session_feed(session, story_ids(0), 1, NULL, NULL, &error), &error,
+                 SLUICE_E_NOT_FOUND, "mirror.slab");
+    write_model("mirror.slab");
+    assert_goes_on(session, 0, PROMPT);
+    assert_true(model->locked_trunk >= locked && (model->locked_trunk == options.pin || !locked));
+    close_on_the_cpu(model);
+}
+
 static void a_damaged_trunk_is_not_taken_over(void **state) {
     (void)state;
     const char *file = write_model("damaged.slab");
@@ -326,6 +361,8 @@ int main(void) {
         cmocka_unit_test(a_move_that_is_cancelled_is_taken_up_again),
         cmocka_unit_test(the_trunk_takes_its_room_from_the_same_budget),
         cmocka_unit_test(a_trunk_that_does_not_fit_is_an_error_with_the_sum),
+        cmocka_unit_test(a_context_that_was_left_open_stays),
+        cmocka_unit_test(the_cpu_gets_the_pins_and_mirrors_that_were_asked_for),
         cmocka_unit_test(a_damaged_trunk_is_not_taken_over),
         cmocka_unit_test(the_check_does_not_keep_the_weights_that_it_reads),
         cmocka_unit_test(a_cancelled_check_is_no_pass_and_no_failure),

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import models, serving
+from support import composed, models, serving
 
 FLAGS = ("--threads", 1, "--ctx", 256, "--no-heat", "--kv", "f32")
 RUN = ("--ids", models.id_list(range(5, 290, 12)), "-n", 6, "--temp", 0, "--json", *FLAGS)
@@ -88,6 +88,15 @@ def test_a_chat_goes_on_and_is_saved_whenever_the_device_is_lost(unchecked, tmp_
         saved.unlink()
         assert faults.survive(f"kernel:{place}").stdout == faults.expected
         assert resume().stdout == expected
+
+
+def test_prediction_layers_go_on_with_the_cpus_hidden_states(unchecked, tmp_path):
+    ids, output = models.id_list(composed.expected("predicting")["ids"][:40]), tmp_path / "l.npy"
+    command = ("logits", composed.container("predicting"), "--ids", ids, "-o", output, "--batch", 20, *FLAGS)
+    faults = Faults(unchecked, *command, "--prediction-layer", 2)
+    output.unlink()
+    faults.survive(f"kernel:{faults.kernels - 3}")
+    assert composed.largest_error("predicting", np.load(output), "predicted_2") <= composed.TOLERANCE
 
 
 def test_bench_reports_the_cpu_alone(unchecked):
