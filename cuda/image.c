@@ -2,11 +2,13 @@
 
 #include "base/checked.h"
 
-/* mk/cuda.mk defines these. Without them the image is empty, which only the tests' stand-in driver takes. */
+/* mk/cuda.mk defines these. The defaults are for the tests' stand-in driver. */
 #ifdef IMAGE_FILE
 #define CONTENTS ".incbin \"" IMAGE_FILE "\"\n"
 #else
 #define CONTENTS ""
+#endif
+#ifndef IMAGE_TOOLKIT
 #define IMAGE_TOOLKIT 13
 #define IMAGE_ARCHITECTURES 75, 80, 90, 120
 #endif

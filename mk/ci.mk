@@ -4,7 +4,7 @@
         test-emulated reference-python
 
 ALL_SOURCES = $(shell find $(wildcard base container convert cuda examples include runtime tests tools) \
-                -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+                -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # The tools come from environments in the cache, unless PYTHON names one that has them all.
 ifdef PYTHON_READY

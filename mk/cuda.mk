@@ -1,6 +1,6 @@
 # The CUDA back end, and its tests on a stand-in driver. mk/kit.mk has those for a GPU. See docs/building.md.
 
-.PHONY: cuda cuda-dll test-cuda cuda-test-programs check-cuda check-declarations narrow-backend standin always
+.PHONY: cuda cuda-dll test-cuda cuda-test-programs check-cuda check-architectures check-declarations narrow-backend standin always
 
 # ---- Finding nvcc ----
 
@@ -51,7 +51,7 @@ $(FATBIN).choice: always
 	@echo '$(TOOLKIT) $(ARCHITECTURES)' | cmp -s - $@ || echo '$(TOOLKIT) $(ARCHITECTURES)' >$@
 
 $(FATBIN): $(KERNEL_SOURCES) $(FATBIN).choice
-	$(call say,NVCC)'$(NVCC)' $(NVCC_FLAGS) $(NVCCFLAGS) cuda/kernels.cu -o $@ || \
+	$(call say,NVCC)'$(NVCC)' $(NVCC_FLAGS) $(READABLE) $(NVCCFLAGS) cuda/kernels.cu -o $@ || \
 	    { echo 'To build without the GPU back end, add NVCC= to the command.' >&2; false; }
 
 FILLED_IMAGE := $(BUILD)/cuda/$(notdir $(FATBIN)).o
@@ -101,9 +101,19 @@ endif
 
 # ---- Without a GPU ----
 
-# The same host code with an empty image. It lies beside the C tests, where their loader finds it.
+# For a recipe: the nvcc that was named, or else that of a release.
+release_nvcc = "$(or $(NVCC),$$($(find_release_nvcc)))"
+
+# The kernels as the stand-in can run them, which mk/ptx.mk compiles. On Windows it runs none.
+TEST_FATBIN := $(if $(filter linux,$(SYSTEM)),$(BUILD)/tests/cuda/kernels.fatbin)
+TEST_IMAGE := $(BUILD)/tests/cuda/image.o
+$(TEST_IMAGE): cuda/image.c cuda/image.h $(TEST_FATBIN)
+	@mkdir -p $(@D)
+	$(call say,CC)$(CC) $(ALL_CFLAGS) $(if $(TEST_FATBIN),-DIMAGE_FILE='"$(TEST_FATBIN)"') -c $< -o $@
+
+# The same host code with that image. It lies beside the C tests, where their loader finds it.
 TEST_BACKEND := $(BUILD)/tests/cuda/$(BACKEND)
-$(TEST_BACKEND): $(BACKEND_OBJECTS) $(BUILD)/cuda/image.o $(BUILD)/base.a
+$(TEST_BACKEND): $(BACKEND_OBJECTS) $(TEST_IMAGE) $(BUILD)/base.a
 	@mkdir -p $(@D)
 	$(call link_module,packaging/libsluice.map)
 
@@ -112,10 +122,14 @@ STANDIN := $(STANDIN_FOLDER)/$(if $(filter windows,$(SYSTEM)),nvcuda.dll,libcuda
 STANDIN_OBJECTS := $(call objects,$(wildcard tests/cuda/standin/*.c tests/cuda/standin/$(SYSTEM)/*.c))
 TEST_OBJECTS += $(BACKEND_OBJECTS) $(STANDIN_OBJECTS)
 
-# mk/emulator.mk is read after this file.
+# mk/ptx.mk is read after this file.
 .SECONDEXPANSION:
-$(STANDIN): $(STANDIN_OBJECTS) $(if $(filter linux,$(SYSTEM)),$$(EMULATOR_OBJECTS)) $(BUILD)/base.a
+$(STANDIN): $(STANDIN_OBJECTS) $(if $(filter linux,$(SYSTEM)),$$(PTX_OBJECTS)) $(BUILD)/base.a
 	$(call link_module,tests/cuda/standin/exports.map,$(if $(filter linux,$(SYSTEM)),-lstdc++))
+
+STEP_CHECK_OBJECTS := $(call objects,$(wildcard tests/cuda/steps/*.c))
+TEST_OBJECTS += $(STEP_CHECK_OBJECTS)
+$(BUILD)/tests/cuda/test_steps$(EXE): $(STEP_CHECK_OBJECTS)
 
 MISTAKES := $(BUILD)/tests/cuda/mistakes
 TEST_OBJECTS += $(MISTAKES).o
@@ -137,9 +151,10 @@ check-cuda: cuda-test-programs $(PYTHON_READY)
 	$(if $(strip $(CUDA_PYTHON_TESTS)),$(ON_STANDIN) $(PYTHON) -m pytest -q --sluice $(PROGRAM) $(PYTEST_FLAGS) $(CUDA_PYTHON_TESTS))
 
 # Makes $(1), with the nvcc of a release.
-with_nvcc = nvcc=$${NVCC:-$$($(find_release_nvcc))} && $(MAKE) $(PARALLEL) $(1) NVCC="$$nvcc"
-# For CI: the oldest and the newest architecture.
-with_two_architectures = $(with_nvcc) CUDA_ARCH='75 120' FATBIN=$(BUILD)/cuda/two.fatbin
+with_nvcc = nvcc=$(release_nvcc) && $(MAKE) $(PARALLEL) $(1) NVCC="$$nvcc"
+# For CI: the oldest and the newest architecture, with PTX that the stand-in can read.
+with_two_architectures = $(with_nvcc) CUDA_ARCH='75 120' FATBIN=$(BUILD)/cuda/two.fatbin \
+                         READABLE='--no-compress -gencode arch=compute_75,code=compute_75'
 
 # It lies where no program finds it, so that it is never taken for the whole one.
 narrow-backend: $(BUILD)/cuda/$(BACKEND)
@@ -150,7 +165,16 @@ check-declarations:
 	    header=$$(ls "$$root"/include/cuda.h "$$root"/targets/*/include/cuda.h 2>/dev/null | head -n 1) && \
 	    $(CC) -std=c11 -I. -Iinclude -isystem "$$(dirname "$$header")" -fsyntax-only tests/cuda/declarations.c
 
+# The stand-in's device is sm_90 unless a test says otherwise. These also run on the other PTX of its image.
+ON_EVERY_ARCHITECTURE := tests/cuda/test_steps tests/cuda/test_models.py::test_f32_against_transformers \
+                         tests/cuda/test_models.py::test_every_weight_type
+
+check-architectures:
+	@for sm in $(filter-out 90,$(PTX_ARCHITECTURES)); do echo "On sm_$$sm:"; \
+	    STANDIN_DEVICES=1G:$$sm $(MAKE) --no-print-directory check-cuda ONLY='$(ON_EVERY_ARCHITECTURE)' || exit; done
+
 test-cuda:
 	@scripts/install-packages build test cuda
 	+@$(call with_two_architectures,narrow-backend check-declarations cuda-test-programs)
-	@$(MAKE) --no-print-directory check-cuda
+	+@$(call with_nvcc,check-cuda)
+	+@$(call with_nvcc,check-architectures)

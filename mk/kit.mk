@@ -45,7 +45,7 @@ cuda-bench: unpacked-kit
 	@mkdir -p $(BENCH_FOLDER)
 	cd $(BUILD) && sluice-cuda-kit/bench --folder $(abspath $(BENCH_FOLDER))
 
-# What tests/cuda/test_kit.py rehearses: the same but for the kernels' image, which the stand-in does not run.
+# What tests/cuda/test_kit.py rehearses: the same, but with the kernels as PTX that the stand-in can read.
 $(KIT_FOLDER)/rehearsal.tar.gz: $(TEST_BACKEND) $(KIT_PARTS)
 	$(call pack_kit,for the stand-in only)
 

@@ -1,5 +1,5 @@
-/* All that the kernels ask of a GPU beyond CUDA's own intrinsics. The emulator replaces this file, and the
- * probe holds the two to the same meaning.
+/* All that the kernels ask of a GPU beyond CUDA's own intrinsics. The probe compares it with plain
+ * arithmetic.
  *
  * In the matrix instructions, a lane is in quad lane / 4 and has place lane % 4 there. */
 #ifndef CUDA_KERNELS_HARDWARE_CUH

@@ -174,7 +174,7 @@ def test_the_library_exports_one_function_and_needs_only_libc(gpu):
 
 
 def test_the_library_that_nvcc_filled_knows_its_architectures(gpu, sluice, tmp_path):
-    """The stand-in checks the image's magic number and alignment."""
+    """Listing a device runs the probe from that image."""
     folder = Path(sluice.program).parent / "cuda"
     if not (folder / "two.fatbin").exists():
         pytest.skip("`make test-cuda` builds it")

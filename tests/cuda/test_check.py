@@ -26,7 +26,7 @@ def kernels_of(runner, model, *flags, **env):
     trace = runner.cache.parent / "trace"
     trace.unlink(missing_ok=True)
     reply(runner, model, "--gpu", 0, *flags, env=env | {"STANDIN_TRACE": str(trace)})
-    return [name for name in trace.read_text().split() if name != "probe"]
+    return [name for name in trace.read_text().split()[::2] if name != "probe"]
 
 
 def is_checked(runner, model, *flags, **env):

@@ -6,7 +6,7 @@ from support import long_references, models
 
 ON_GPU = ("--gpu", "0", "--threads", 1, "--ctx", 1024, "--no-heat")
 F16_TOLERANCE = 0.002
-# Tokens, and how many of them a pass takes. Emulation is slow, so decoding stops soon after the cache's first page.
+# Tokens, and how many of them a pass takes. Interpreting is slow, so decoding stops soon after the cache's first page.
 PREFILL, DECODE = (long_references.LENGTH, 400), (264, 1)
 
 
@@ -21,7 +21,7 @@ def run(gpu, tmp_path):
         gpu(
             "logits", model, "--ids", ids, "-o", output, "--batch", batch, *ON_GPU, *flags, env={"STANDIN_TRACE": trace}
         )
-        return np.load(output), {name for name in trace.read_text().split() if name.startswith("attend")}
+        return np.load(output), {name for name in trace.read_text().split()[::2] if name.startswith("attend")}
 
     return traced
 

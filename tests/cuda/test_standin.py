@@ -43,8 +43,9 @@ def test_a_missing_wait_gives_wrong_data(make, mistake):
         ("straddling_copy", "crosses an end of a locked range"),
         ("early_unlock", "given back while a copy needs it"),
         ("recorded_pageable", "pageable memory is captured"),
-        ("pageable_argument", "host memory that is not shared"),
-        ("foreign_argument", "points into device 1"),
+        ("pageable_argument", "outside the memory that this device may use"),
+        ("foreign_argument", "outside the memory that this device may use"),
+        ("overrun", "outside the memory that this device may use"),
         ("leak", "device 1 is still open at exit"),
     ],
 )
@@ -60,10 +61,6 @@ def test_serial_streams_run_in_the_order_of_the_calls(make):
 @pytest.mark.parametrize("mistake", ["no_follow", "early_reuse"])
 def test_launches_that_block_leave_nothing_to_wait_for(make, mistake):
     assert make(mistake, CUDA_LAUNCH_BLOCKING="1").returncode == 0
-
-
-def test_a_kernel_cannot_run_past_an_allocation(make):
-    assert crashed(make("overrun"))
 
 
 def test_the_host_cannot_touch_device_memory(make):

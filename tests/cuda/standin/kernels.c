@@ -9,6 +9,7 @@ enum { KERNEL_STACK_BYTES = 1536 };
 
 struct CUmod_st {
     cu_context *context;
+    ptx_module *code;
     cu_function *functions;
 };
 
@@ -23,11 +24,11 @@ cu_result cuModuleLoadData(cu_module **module, const void *image) {
     cu_result result = obstacle(context);
     if (result != CUDA_SUCCESS)
         return result;
-    const uint32_t fatbin_magic = 0xba55ed50;
-    if ((uintptr_t)image % 8 ||
-        (*(const char *)image && memcmp(image, &fatbin_magic, sizeof fatbin_magic) != 0))
+    if ((uintptr_t)image % 8)
         return CUDA_ERROR_INVALID_IMAGE;
     *module = zeroed(sizeof **module);
+    const char *error = ptx_load(image, context->capability, &(*module)->code);
+    require(!error, "%s", error);
     (*module)->context = context;
     context->objects++;
     return CUDA_SUCCESS;
@@ -42,6 +43,7 @@ cu_result cuModuleUnload(cu_module *module) {
         module->functions = function->next;
         free(function);
     }
+    ptx_unload(module->code);
     free(module);
     context->objects--;
     return context->failure;
@@ -52,7 +54,7 @@ cu_result cuModuleGetFunction(cu_function **function, cu_module *module, const c
     cu_context *context = same_context(module->context);
     device_finish(context);
     cu_result result = obstacle(context);
-    const emulated_kernel *code = emulator_find(name);
+    ptx_kernel *code = ptx_find(module->code, name);
     if (result != CUDA_SUCCESS || !code)
         return result != CUDA_SUCCESS ? result : CUDA_ERROR_NOT_FOUND;
     *function = zeroed(sizeof **function);
@@ -84,13 +86,11 @@ cu_result cuLaunchKernel(cu_function *function, unsigned x, unsigned y, unsigned
     if (result != CUDA_SUCCESS)
         return result;
 
-    task *launch = task_new(TASK_KERNEL, parameters[0], emulator_argument_bytes(function->code));
+    task *launch = task_new(TASK_KERNEL, parameters[0], ptx_argument_bytes(function->code));
     launch->function = function;
     memcpy(launch->grid, (uint32_t[]){x, y, z}, sizeof launch->grid);
     launch->threads = threads;
     launch->shared_bytes = shared_bytes;
-    emulator_clear_padding(function->code, launch->payload);
-    check_kernel_pointers(launch);
     context->counts.launches += !stream->capture;
     stream_add(stream, launch);
     return CUDA_SUCCESS;

@@ -200,24 +200,13 @@ cu_result cuMemcpyAsync(cu_address to, cu_address from, size_t bytes, cu_stream 
     return context->failure;
 }
 
-/* The emulator could follow any pointer, so every word of the argument that looks like one is checked here.
- */
-void check_kernel_pointers(const task *launch) {
-    const cu_function *function = launch->function;
-    for (size_t offset = 0; offset + sizeof(cu_address) <= launch->payload_bytes;
-         offset += sizeof(cu_address)) {
-        cu_address word;
-        memcpy(&word, launch->payload + offset, sizeof word);
-        region found = region_at(word - 1, 2);
-        if (found.kind == ON_DEVICE)
-            require(found.owner == function->context,
-                    "byte %zu of the argument of %s on device %d points into device %d", offset,
-                    function->name, function->context->index, found.owner->index);
-        else if (found.kind != SHARED)
-            require(!pages_look_like_the_hosts(word),
-                    "byte %zu of the argument of %s points into host memory that is not shared: %#llx",
-                    offset, function->name, word);
-    }
+ptx_range *memory_for_kernels(const cu_context *context, size_t *count) {
+    ptx_range *ranges = zeroed((region_count + 1) * sizeof *ranges);
+    *count = 0;
+    for (size_t i = 0; i < region_count; i++)
+        if (regions[i].kind == SHARED || (regions[i].kind == ON_DEVICE && regions[i].owner == context))
+            ranges[(*count)++] = (ptx_range){regions[i].start, regions[i].bytes};
+    return ranges;
 }
 
 /* ---- Corrupting what a kernel wrote ---- */

@@ -1,4 +1,4 @@
-/* A strict stand-in for NVIDIA's driver, which runs kernels through the emulator.
+/* A strict stand-in for NVIDIA's driver, which runs the PTX of the image that it is given.
  *
  * Wherever the real driver has a choice, this one takes the worst:
  *   - Each stream has a thread. It holds work back until something asks about it, as Windows does, and blocks
@@ -8,11 +8,13 @@
  *   - Fresh memory has every bit set, which is NaN, and an unmapped page follows it. On a processor with
  *     protection keys, the host or another device that touches a device's memory gets SIGSEGV.
  *   - Misuse prints "stand-in: ..." and exits with 97: a wrong context, a copy outside an allocation or
- *     across the end of a locked range, pageable memory given to a kernel, a broken rule of capture, a leak.
+ *     across the end of a locked range, a broken rule of capture, a leak, or any fault that the
+ *     interpreter finds in a kernel.
  *
  * STANDIN_DEVICES   The memory of each device and, if not 90, its capability: "1G" (the default),
  *                   "64M,8G:61", or "none". ":display", ":tcc" or ":integrated" may follow a capability. An
  *                   integrated one reports a sixteenth of its free memory, as if the rest were file cache.
+ *                   A device runs the newest PTX of the image that its capability allows.
  * STANDIN_LOCKABLE  The bytes of host memory that can be locked or shared, as under WDDM. Once a call has
  *                   asked for more, no graph or device memory can be had until some are unlocked.
  * STANDIN_MODEL     Ends each device's name. "GTX 1660", with capability 75, has no tensor cores.
@@ -41,13 +43,14 @@
  *                   launches (outside graphs), graph_launches, kernels (all that ran), host_waits,
  *                   uploaded_locked, uploaded_pageable and downloaded (the bytes of copies; shared memory
  *                   counts as locked).
- * STANDIN_TRACE     A file that gains a line with the name of each kernel that runs. */
+ * STANDIN_TRACE     A file that gains a line for each kernel that runs: its name, and how many warp
+ *                   instructions of PTX it took. */
 #ifndef TESTS_CUDA_STANDIN_STANDIN_H
 #define TESTS_CUDA_STANDIN_STANDIN_H
 
 #include "base/os.h"
 #include "cuda/driver.h"
-#include "tests/cuda/emulator/emulator.h"
+#include "tests/cuda/ptx/ptx.h"
 
 #define PROTOTYPE(name, version, ...) SLUICE_API cu_result name##version(__VA_ARGS__);
 DRIVER_FUNCTIONS(PROTOTYPE)
@@ -74,7 +77,7 @@ struct CUctx_st {
 
 struct CUfunc_st {
     cu_context *context;
-    const emulated_kernel *code;
+    ptx_kernel *code;
     char name[96];
     cu_function *next;
 };
@@ -168,7 +171,8 @@ cu_result obstacle(const cu_context *context);
 
 /* ---- memory.c ---- */
 
-void check_kernel_pointers(const task *launch);
+/* The device's own memory and all that is shared. The caller frees the list. */
+ptx_range *memory_for_kernels(const cu_context *context, size_t *count);
 /* Whether STANDIN_LOCKABLE has been reached, which leaves the driver none for itself. */
 bool locked_memory_is_exhausted(void);
 /* All of a device's memory, for corrupt_change, which frees it. Hold the lock from one to the other. */
@@ -194,10 +198,6 @@ void *pages_map(int device, size_t bytes);
 void pages_unmap(void *start, size_t bytes);
 /* Bit n lets the calling thread touch the memory of device n. */
 void pages_grant(unsigned devices);
-bool pages_look_like_the_hosts(uint64_t address);
 bool pages_are_read_only(const void *start);
-/* Returns what `run` does. A stray access ends it and not the program, as it would only lose a real device.
- */
-const char *pages_survive(const char *(*run)(const task *), const task *launch);
 
 #endif

@@ -1,4 +1,5 @@
 /* Streams with their threads, and events. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,35 +115,34 @@ static void run_copy(cu_stream *stream, const task *copy) {
     take_lock();
 }
 
-static void trace_kernel(const char *name) {
+static void trace_kernel(const char *name, uint64_t instructions) {
     const char *path = getenv("STANDIN_TRACE");
     if (!path || !*path)
         return;
     FILE *file = fopen(path, "a");
     require(file, "cannot write %s", path);
-    fprintf(file, "%s\n", name);
+    fprintf(file, "%s %" PRIu64 "\n", name, instructions);
     fclose(file);
 }
 
-static const char *emulate(const task *launch) {
-    return emulator_run(launch->function->code, launch->grid, launch->threads, launch->shared_bytes,
-                        launch->payload);
-}
-
-static const char *run_soundly(const task *launch) {
-    bool may_stray = memory_is_spoiled();
-    drop_lock(NULL);
-    const char *trap = may_stray ? pages_survive(emulate, launch) : emulate(launch);
-    take_lock();
-    return trap;
-}
-
-static const char *run_corrupted(const cu_context *context, const task *launch) {
-    float *snapshot = snapshot_memory(context);
-    const char *trap = pages_survive(emulate, launch);
-    pages_grant(1U << context->index); /* a signal withdraws it */
-    corrupt_change(context, snapshot);
-    return trap;
+/* Returns NULL, or the fault that the interpreter found. */
+static const char *interpret(const cu_context *context, const task *item, uint64_t *instructions) {
+    ptx_launch launch = {
+        .threads = item->threads, .shared_bytes = item->shared_bytes, .argument = item->payload};
+    memcpy(launch.grid, item->grid, sizeof launch.grid);
+    ptx_range *memory = memory_for_kernels(context, &launch.range_count);
+    launch.memory = memory;
+    pages_grant(1U << context->index);
+    float *snapshot = fault_strikes_kernel(FAULT_CORRUPT, item->function) ? snapshot_memory(context) : NULL;
+    if (!snapshot)
+        drop_lock(NULL);
+    const char *fault = ptx_run(item->function->code, &launch, instructions);
+    if (snapshot)
+        corrupt_change(context, snapshot);
+    else
+        take_lock();
+    free(memory);
+    return fault;
 }
 
 static void run_kernel(cu_context *context, const task *launch) {
@@ -151,14 +151,14 @@ static void run_kernel(cu_context *context, const task *launch) {
     if (context->failure || fault_strikes_kernel(FAULT_SKIP, launch->function))
         return;
     context->counts.kernels++;
-    trace_kernel(launch->function->name);
-    pages_grant(1U << context->index);
-    const char *trap = fault_strikes_kernel(FAULT_CORRUPT, launch->function) ? run_corrupted(context, launch)
-                                                                             : run_soundly(launch);
-    if (trap) {
-        fprintf(stderr, "stand-in: %s on device %d: %s\n", launch->function->name, context->index, trap);
+    uint64_t instructions = 0;
+    const char *name = launch->function->name, *fault = interpret(context, launch, &instructions);
+    trace_kernel(name, instructions);
+    /* Unless it was provoked, it must not just lose the device: the CPU would take over and hide it. */
+    require(!fault || memory_is_spoiled(), "%s on device %d, sm_%d: %s", name, context->index,
+            context->capability, fault);
+    if (fault)
         context->failure = CUDA_ERROR_LAUNCH_FAILED;
-    }
 }
 
 /* A device that is lost drops the rest of its work. */

@@ -1,7 +1,5 @@
 /* Memory with a guard page behind it, and with a protection key for each device where the processor has them.
  */
-#include <setjmp.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -41,13 +39,6 @@ void pages_unmap(void *start, size_t bytes) {
     munmap((char *)start - address_of(start) % page, round_up(bytes, page) + page);
 }
 
-/* Programs, heaps, mappings and stacks all lie this high, and a pair of 32-bit sizes hardly ever does. */
-bool pages_look_like_the_hosts(uint64_t address) {
-    unsigned char resident;
-    return address >= 0x550000000000 && address < 0x1000000000000 &&
-           mincore(pointer_to(address - address % os_page_size()), 1, &resident) == 0;
-}
-
 bool pages_are_read_only(const void *start) {
     FILE *maps = fopen("/proc/self/maps", "re");
     require(maps, "cannot read /proc/self/maps");
@@ -63,25 +54,4 @@ bool pages_are_read_only(const void *start) {
     free(line);
     fclose(maps);
     return read_only;
-}
-
-static _Thread_local sigjmp_buf *escape;
-
-static void on_stray_access(int number) {
-    if (escape)
-        siglongjmp(*escape, 1);
-    signal(number, SIG_DFL);
-}
-
-const char *pages_survive(const char *(*run)(const task *), const task *launch) {
-    sigjmp_buf start;
-    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_stray_access}, NULL);
-    if (sigsetjmp(start, true)) {
-        escape = NULL;
-        return "an illegal address";
-    }
-    escape = &start;
-    const char *trap = run(launch);
-    escape = NULL;
-    return trap;
 }

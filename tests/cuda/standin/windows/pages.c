@@ -17,16 +17,7 @@ void pages_grant(unsigned devices) {
     (void)devices;
 }
 
-bool pages_look_like_the_hosts(uint64_t address) {
-    (void)address;
-    return false;
-}
-
 bool pages_are_read_only(const void *start) {
     (void)start;
     return false;
-}
-
-const char *pages_survive(const char *(*run)(const task *), const task *launch) {
-    return run(launch);
 }
