@@ -17,10 +17,9 @@ def run(gpu, tmp_path):
     def traced(case, length, batch, *flags):
         model = long_references.f32_container(gpu, case, tmp_path)
         ids, output, trace = models.id_list(long_references.ids(case)[:length]), tmp_path / "l.npy", tmp_path / "trace"
-        trace.touch()
-        gpu(
-            "logits", model, "--ids", ids, "-o", output, "--batch", batch, *ON_GPU, *flags, env={"STANDIN_TRACE": trace}
-        )
+        options = ("-o", output, "--batch", batch, *ON_GPU, *flags)
+        gpu("logits", model, "--ids", 1, *options)  # so that the check of the card is not traced
+        gpu("logits", model, "--ids", ids, *options, env={"STANDIN_TRACE": trace})
         return np.load(output), {name for name in trace.read_text().split()[::2] if name.startswith("attend")}
 
     return traced
