@@ -136,10 +136,12 @@ typedef struct {
     uint32_t blocks; /* of each token */
 } routing_product;
 
+enum { ROUTED_NETWORK, SHARED_NETWORK };
+
 /* The gates and ups, or the downs. Each slot has a block for each panel, and those of the shared network come
  * first. The handoffs are to the downs. */
 typedef struct {
-    product routed, shared;
+    product networks[2]; /* an array, which kernels index without leaving constant memory */
     uint32_t shared_blocks, slots;
     combining combine;
 } expert_products;

@@ -146,8 +146,7 @@ DEVICE softmax_part add_splits(const attending &a, size_t first, uint32_t count,
         UNROLLED_FOR (uint32_t i = 0; i < SPLITS_IN_FLIGHT; i++) {
             size_t index = first + min(done + i, count - 1);
             parts[i] = load<float2>(a.parts + index);
-            unpack(load<float4>(a.mixes + index * mix_stride(a) + d), mixes[i]);
-            unpack(load<float4>(a.mixes + index * mix_stride(a) + d + 4), mixes[i] + 4);
+            load_eight(a.mixes + index * mix_stride(a) + d, mixes[i]);
         }
         UNROLLED_FOR (uint32_t i = 0; i < SPLITS_IN_FLIGHT; i++) {
             float peak = fmaxf(whole.peak, parts[i].x), fade = weight_under(whole.peak, peak);

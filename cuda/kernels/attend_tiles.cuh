@@ -177,12 +177,28 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
         }
     }
 
-    /* There is little arithmetic to hide a wait behind, so all of a tile is asked for at once. */
+    /* A tile's keys lie together in their page, and so do its values. */
+    METHOD void prefetch_tile(uint32_t tile) const {
+        const uint8_t *keys = cached_key(share.cache, blockIdx.y, a.step.key_dim, tile).first;
+        const uint8_t *values = cached_value(share.cache, blockIdx.y, a.step.key_dim, tile).first;
+        ROLLED_FOR (uint32_t byte = threadIdx.x * SECTOR_BYTES;
+                    byte < POSITIONS * a.step.key_dim * sizeof(uint16_t);
+                    byte += ATTEND_THREADS * SECTOR_BYTES) {
+            prefetch(values + byte);
+            if (!LATENT)
+                prefetch(keys + byte);
+        }
+    }
+
+    /* There is little arithmetic to hide a wait behind, so all of a tile is asked for at once, and the next
+     * too. */
     METHOD void sweep_few() {
         for (uint32_t tile = share.first_tile; tile < share.places.end; tile += POSITIONS) {
             if (!LATENT)
                 stage_keys(tile);
             stage_values(tile);
+            if (tile + POSITIONS < share.places.end && !share.selection)
+                prefetch_tile(tile + POSITIONS);
             finish_copies();
             __syncthreads();
             score();

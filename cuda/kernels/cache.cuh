@@ -94,9 +94,9 @@ DEVICE void cache_head(const cache_heads_step &s, head_kind kind, uint32_t token
     const float *values = heads_of(s, kind, token) + head * dim;
     if (kind == VALUE_HEAD) {
         cached_row target = cached_value(cache_of(s, token), head, dim, position);
-        UNROLLED_BY(4)
-        for (uint32_t d = lane_index(); d < dim; d += WARP)
-            target.write(d, values[d]);
+        in_fours(
+            lane_index(), dim, WARP, [&](uint32_t d) { return values[d]; },
+            [&](uint32_t d, float value) { target.write(d, value); });
         return;
     }
     const float *norm = kind == QUERY_HEAD ? s.query_norm : s.key_norm;

@@ -68,12 +68,25 @@ DEVICE bool last_to_arrive(uint32_t counter, uint32_t blocks, uint32_t &answer) 
     return answer;
 }
 
+/* Calls use(i, read(i)) for i = first, first + step... below `count`, with four reads in flight at a time. */
+template <class READ, class USE>
+DEVICE void in_fours(uint32_t first, uint32_t count, uint32_t step, READ read, USE use) {
+    ROLLED_FOR (; first < count; first += 4 * step) {
+        float values[4];
+        UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
+            values[i] = read(first + i * step < count ? first + i * step : first);
+        UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
+            if (first + i * step < count)
+                use(first + i * step, values[i]);
+    }
+}
+
 /* One thread's share of a sum of squares. */
 DEVICE float some_squares(const float *values, uint32_t count, uint32_t first, uint32_t step) {
     float sum = 0;
-    UNROLLED_BY(4)
-    for (uint32_t i = first; i < count; i += step)
-        sum += values[i] * values[i];
+    in_fours(
+        first, count, step, [&](uint32_t i) { return values[i]; },
+        [&](uint32_t, float value) { sum += value * value; });
     return sum;
 }
 

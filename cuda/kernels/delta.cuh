@@ -29,18 +29,22 @@ DEVICE float conv_input(const delta_net &n, const delta_run &run, size_t row, ui
 
 DEVICE float convolved(const delta_net &n, const delta_run &run, uint32_t token, uint32_t channel) {
     float sum = 0;
-    UNROLLED_BY(4)
-    for (uint32_t tap = 0; tap < n.step.shape.conv_width; tap++)
-        sum += conv_input(n, run, token - run.first + tap, channel) *
-               n.step.taps[(size_t)tap * n.channels + channel];
+    in_fours(
+        0, n.step.shape.conv_width, 1,
+        [&](uint32_t tap) {
+            return conv_input(n, run, token - run.first + tap, channel) *
+                   n.step.taps[(size_t)tap * n.channels + channel];
+        },
+        [&](uint32_t, float term) { sum += term; });
     return gated(sum, sum);
 }
 
 /* Once nothing reads the old ones. */
 DEVICE void remember_inputs(const delta_net &n, const delta_run &run, uint32_t channel) {
-    for (size_t row = 0; row + 1 < n.step.shape.conv_width; row++)
-        remembered_inputs(n, run)[row * n.channels + channel] =
-            conv_input(n, run, run.end - run.first + row, channel);
+    in_fours(
+        0, n.step.shape.conv_width - 1, 1,
+        [&](uint32_t row) { return conv_input(n, run, run.end - run.first + row, channel); },
+        [&](size_t row, float input) { remembered_inputs(n, run)[row * n.channels + channel] = input; });
 }
 
 DEVICE delta_gate gate_of(const delta_step &s, size_t index, uint32_t head) {
@@ -57,42 +61,49 @@ DEVICE float *query_or_key(const delta_net &n, size_t token, bool is_key, uint32
     return n.queries_and_keys + ((2 * token + is_key) * n.key_rows + key_row) * n.key_stride;
 }
 
-/* This and the next take one warp. */
-DEVICE void convolve_key(const delta_net &n, const delta_run &run, uint32_t token, bool is_key, uint32_t head,
-                         uint32_t key_row) {
+enum head_part { QUERY_PART, KEY_PART, VALUE_PART };
+
+/* One dimension of a head. A query or a key goes to `key_row`, padded with zeros and not yet normalized. */
+DEVICE void convolve_one(const delta_net &n, const delta_run &run, uint32_t token, head_part part,
+                         uint32_t head, uint32_t key_row, uint32_t d) {
     const delta_desc &shape = n.step.shape;
-    float *row = query_or_key(n, token, is_key, key_row), squares = 0;
-    UNROLLED_BY(4)
-    for (uint32_t d = lane_index(); d < n.key_stride; d += WARP) {
-        float value = d < shape.key_dim
-                          ? convolved(n, run, token, (is_key * shape.key_heads + head) * shape.key_dim + d)
-                          : 0;
-        row[d] = value;
-        squares += value * value;
-    }
-    float factor = (is_key ? 1 : 1 / sqrtf((float)shape.key_dim)) / sqrtf(lanes_sum(squares) + 1e-6f);
-    for (uint32_t d = lane_index(); d < n.key_stride; d += WARP)
-        row[d] *= factor;
+    uint32_t dim = part == VALUE_PART ? shape.value_dim : shape.key_dim;
+    float value =
+        d < dim ? convolved(n, run, token, part * shape.key_heads * shape.key_dim + head * dim + d) : 0;
+    size_t index = (size_t)token * shape.value_heads + head;
+    (part == VALUE_PART ? n.values + index * dim : query_or_key(n, token, part, key_row))[d] = value;
 }
 
-DEVICE void convolve_value(const delta_net &n, const delta_run &run, uint32_t token, uint32_t head) {
-    const delta_desc &shape = n.step.shape;
-    size_t index = (size_t)token * shape.value_heads + head;
-    if (lane_index() == 0)
-        n.gates[index] = gate_of(n.step, index, head);
-    UNROLLED_BY(4)
-    for (uint32_t d = lane_index(); d < shape.value_dim; d += WARP)
-        n.values[index * shape.value_dim + d] =
-            convolved(n, run, token, 2 * shape.key_heads * shape.key_dim + head * shape.value_dim + d);
+DEVICE void set_gate(const delta_net &n, size_t token, uint32_t head) {
+    size_t index = token * n.step.shape.value_heads + head;
+    n.gates[index] = gate_of(n.step, index, head);
+}
+
+/* By one warp, whose lanes take the dimensions in turn. */
+DEVICE void normalize_key(const delta_net &n, uint32_t token, bool is_key, uint32_t key_row) {
+    float *row = query_or_key(n, token, is_key, key_row);
+    float squares = lanes_sum(some_squares(row, n.key_stride, lane_index(), WARP));
+    float factor = (is_key ? 1 : 1 / sqrtf((float)n.step.shape.key_dim)) / sqrtf(squares + 1e-6f);
+    in_fours(
+        lane_index(), n.key_stride, WARP, [&](uint32_t d) { return row[d]; },
+        [&](uint32_t d, float value) { row[d] = value * factor; });
 }
 
 /* The grid is tokens by blocks of heads: those of the queries, the keys and then the values. */
 DEVICE void run_delta_convolve(const delta_net &n) {
-    uint32_t head = blockIdx.y * HEAD_WARPS + warp_index(), key_heads = n.step.shape.key_heads;
-    if (head < 2 * key_heads)
-        convolve_key(n, whole_run(n), blockIdx.x, head >= key_heads, head % key_heads, head % key_heads);
-    else if (head < 2 * key_heads + n.step.shape.value_heads)
-        convolve_value(n, whole_run(n), blockIdx.x, head - 2 * key_heads);
+    const delta_desc &shape = n.step.shape;
+    uint32_t number = blockIdx.y * HEAD_WARPS + warp_index();
+    head_part part = (head_part)min(number / shape.key_heads, (uint32_t)VALUE_PART);
+    uint32_t head = number - part * shape.key_heads,
+             dim = part == VALUE_PART ? shape.value_dim : n.key_stride;
+    if (head >= shape.value_heads)
+        return;
+    for (uint32_t d = lane_index(); d < dim; d += WARP)
+        convolve_one(n, whole_run(n), blockIdx.x, part, head, head, d);
+    if (part != VALUE_PART)
+        normalize_key(n, blockIdx.x, part, head);
+    else if (lane_index() == 0)
+        set_gate(n, blockIdx.x, head);
 }
 
 /* Each column of the state evolves on its own, in the registers of LANES lanes, through all the tokens. The
@@ -205,6 +216,23 @@ DEVICE void run_delta_finish(const delta_net &n) {
 
 /* ---- Decoding ---- */
 
+/* All that the rule needs for one value head, with a thread for each channel of each token. */
+DEVICE void prepare_head(const delta_net &n, const delta_run &run, uint32_t head) {
+    uint32_t channels = 2 * n.key_stride + n.step.shape.value_dim, tokens = run.end - run.first;
+    ROLLED_FOR (uint32_t i = threadIdx.x; i < tokens * channels; i += blockDim.x) {
+        head_part part = (head_part)min(i % channels / n.key_stride, (uint32_t)VALUE_PART);
+        convolve_one(n, run, run.first + i / channels, part, part == VALUE_PART ? head : key_head_of(n, head),
+                     head, i % channels - part * n.key_stride);
+    }
+    uint32_t from_last = blockDim.x - 1 - threadIdx.x; /* the last threads have least to do */
+    if (from_last < tokens)
+        set_gate(n, run.first + from_last, head);
+    __syncthreads();
+    ROLLED_FOR (uint32_t i = warp_index(); i < 2 * tokens; i += blockDim.x / WARP)
+        normalize_key(n, run.first + i / 2, i % 2, head);
+    __syncthreads();
+}
+
 /* The queries, the keys and the values that one key head serves. */
 DEVICE void remember_key_head(const delta_net &n, const delta_run &run, uint32_t head) {
     const delta_desc &shape = n.step.shape;
@@ -231,13 +259,7 @@ DEVICE void run_delta_rows(const delta_net &n) {
     for (uint32_t i = threadIdx.x * 8; i < state_floats; i += DELTA_ROWS_THREADS * 8)
         prefetch(run.state + (size_t)head * state_floats + i);
 
-    ROLLED_FOR (uint32_t i = 3 * run.first + warp_index(); i < 3 * run.end; i += WARPS) {
-        if (i % 3 == 2)
-            convolve_value(n, run, i / 3, head);
-        else
-            convolve_key(n, run, i / 3, i % 3, key_head, head);
-    }
-    __syncthreads();
+    prepare_head(n, run, head);
     ROLLED_FOR (uint32_t first = warp_index() * rule::COLUMNS; first < shape.value_dim;
                 first += WARPS * rule::COLUMNS)
         rule::evolve<false>(n, run, head, first);

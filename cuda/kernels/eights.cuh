@@ -6,10 +6,15 @@
 
 enum { GROUP_LANES = GROUP_SIZE / 8 };
 
+/* Aligned to 16 bytes. */
+DEVICE void load_eight(const float *from, float (&values)[8]) {
+    unpack(load<float4>(from), values);
+    unpack(load<float4>(from + 4), values + 4);
+}
+
 DEVICE void read_eight(const float *row, uint32_t column, uint32_t width, float (&values)[8]) {
     if (column + 8 <= width && (uintptr_t)row % 16 == 0) {
-        unpack(load<float4>(row + column), values);
-        unpack(load<float4>(row + column + 4), values + 4);
+        load_eight(row + column, values);
     } else {
         UNROLLED_FOR (uint32_t i = 0; i < 8; i++)
             values[i] = column + i < width ? row[column + i] : 0;

@@ -7,7 +7,7 @@
 #include "cuda/kernels/multiply_rows.cuh"
 
 struct expert_block {
-    const product &p;
+    uint32_t network;
     const uint8_t *slab;
     uint32_t panel;
     bool has_tokens;
@@ -17,7 +17,7 @@ struct expert_block {
  * piece. */
 DEVICE void list_sharers(const expert_products &e, uint32_t slot, const uint8_t *slab) {
     panel_space &space = shared_memory<panel_space>();
-    const product &p = e.routed;
+    const product &p = e.networks[ROUTED_NETWORK];
     const combine_step &s = e.combine.step;
     uint32_t token = lane_index(), same = UINT32_MAX;
     UNROLLED_BY(8)
@@ -35,15 +35,16 @@ DEVICE void list_sharers(const expert_products &e, uint32_t slot, const uint8_t 
 }
 
 DEVICE expert_block find_work(const expert_products &e) {
+    const product &shared = e.networks[SHARED_NETWORK];
     if (blockIdx.x < e.shared_blocks)
-        return {e.shared, nullptr, blockIdx.x / e.shared.pieces,
-                list_piece(e.shared, {nullptr, 0, e.shared.tokens}, blockIdx.x % e.shared.pieces)};
+        return {SHARED_NETWORK, nullptr, blockIdx.x / shared.pieces,
+                list_piece(shared, {nullptr, 0, shared.tokens}, blockIdx.x % shared.pieces)};
     uint32_t block = blockIdx.x - e.shared_blocks, slot = block % e.slots;
     const uint8_t *slab = e.combine.step.chosen_slabs[slot];
     if (slab && warp_index() == 0)
         list_sharers(e, slot, slab);
     __syncthreads();
-    return {e.routed, slab, block / e.slots, slab && shared_memory<panel_space>().count};
+    return {ROUTED_NETWORK, slab, block / e.slots, slab && shared_memory<panel_space>().count};
 }
 
 /* A block has the same panel of the gates and of the ups, and leaves their activation in place of the gates.
@@ -51,32 +52,34 @@ DEVICE expert_block find_work(const expert_products &e) {
 DEVICE void run_experts_up(const expert_products &e) {
     const panel_space &space = shared_memory<panel_space>();
     expert_block b = find_work(e);
+    const product &p = e.networks[b.network];
     if (!b.has_tokens)
         return;
-    sum_panels(b.p, [&](uint32_t index) { return panel_of(part_in(b.p, index, b.slab), b.panel); });
+    sum_panels(p, [&](uint32_t index) { return panel_of(part_in(p, index, b.slab), b.panel); });
     each_group(space.count, [&](uint32_t token, bool exists) {
-        projection_part gate = part_in(b.p, SLAB_GATE, b.slab).what;
+        projection_part gate = part_in(p, SLAB_GATE, b.slab).what;
         uint32_t row = b.panel * PANEL_ROWS + column_in_group(), width = gate.weights.rows;
         float gates[8], ups[8];
-        gather_eight(b.p, gate, SLAB_GATE, row, token, gates);
-        gather_eight(b.p, part_in(b.p, SLAB_UP, b.slab).what, SLAB_UP, row, token, ups);
-        activate(gates, ups, b.p.activation);
+        gather_eight(p, gate, SLAB_GATE, row, token, gates);
+        gather_eight(p, part_in(p, SLAB_UP, b.slab).what, SLAB_UP, row, token, ups);
+        activate(gates, ups, p.activation);
         write_eight(gate.outputs + (size_t)space.outputs[token] * gate.stride, row, exists ? width : 0,
                     gates);
-        hand_off(b.p.next, space.outputs[token], row, width, gates, exists);
+        hand_off(p.next, space.outputs[token], row, width, gates, exists);
     });
 }
 
 /* The last block to finish a panel combines it, for every token. */
 DEVICE void run_experts_down(const expert_products &e) {
     expert_block b = find_work(e);
-    if (e.combine.next.norm && threadIdx.x == 0)
-        prefetch(e.combine.next.norm + b.panel * PANEL_ROWS);
+    const product &p = e.networks[b.network];
+    prefetch_panel(e.combine.next.norm, b.panel * PANEL_ROWS, e.combine.step.hidden);
     if (b.has_tokens)
-        multiply_panels(b.p, part_in(b.p, 0, b.slab), b.panel);
-    if (!last_to_arrive(b.panel, e.slots + e.shared.pieces, shared_memory<panel_space>().is_last))
+        multiply_panels(p, part_in(p, 0, b.slab), b.panel);
+    if (!last_to_arrive(b.panel, e.slots + e.networks[SHARED_NETWORK].pieces,
+                        shared_memory<panel_space>().is_last))
         return;
-    each_group(b.p.tokens, [&](uint32_t token, bool exists) {
+    each_group(p.tokens, [&](uint32_t token, bool exists) {
         combine_eight(e.combine, token, b.panel * PANEL_ROWS + column_in_group(), exists);
     });
 }

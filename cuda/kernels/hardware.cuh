@@ -34,7 +34,9 @@ template <class T> DEVICE void store(void *address, T value) {
     *(T *)address = value;
 }
 
-/* Asks for the 32 bytes around an address in the L2 cache, and does not wait for them. */
+enum { SECTOR_BYTES = 32 };
+
+/* Asks for the sector around an address in the L2 cache, and does not wait for them. */
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }

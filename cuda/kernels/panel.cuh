@@ -164,9 +164,10 @@ DEVICE float due_norm_factor(const product &p, uint32_t row) {
     if (!p.input.norm)
         return 1;
     float squares = 0;
-    UNROLLED_BY(4)
-    for (uint32_t i = threadIdx.x % GROUP_LANES; i * GROUP_SIZE < p.input.width; i += GROUP_LANES)
-        squares += load_constant<float>(&quantized_row(p, row)[i].squares);
+    in_fours(
+        threadIdx.x % GROUP_LANES, divide_up(p.input.width, GROUP_SIZE), GROUP_LANES,
+        [&](uint32_t i) { return load_constant<float>(&quantized_row(p, row)[i].squares); },
+        [&](uint32_t, float more) { squares += more; });
     return norm_factor(p, lanes_sum<1, GROUP_LANES>(squares));
 }
 
@@ -176,9 +177,9 @@ DEVICE void gather_eight(const product &p, const projection_part &part, uint32_t
     float sums[8] = {}, factor = due_norm_factor(p, shared_memory<panel_space>().inputs[token]);
     read_eight(part.bias, row, part.bias ? part.weights.rows : 0, values);
     UNROLLED_BY(4)
-    for (uint32_t warp = index * p.splits; warp < (index + 1) * p.splits; warp++) {
+    for (int split = 0; split < (int)p.splits; split++) {
         float more[8];
-        read_eight(sums_of(p, warp, token), column_in_group(), PANEL_ROWS, more);
+        load_eight(sums_of(p, index * p.splits + split, token) + column_in_group(), more);
         UNROLLED_FOR (int i = 0; i < 8; i++)
             sums[i] += more[i];
     }
@@ -186,9 +187,18 @@ DEVICE void gather_eight(const product &p, const projection_part &part, uint32_t
         values[i] += sums[i] * factor;
 }
 
+/* A vector that is read once a token has left the cache, so it is asked for along with the weights. */
+DEVICE void prefetch_panel(const float *vector, uint32_t first_row, uint32_t rows) {
+    if (vector && threadIdx.x < GROUP_LANES && first_row + column_in_group() < rows)
+        prefetch(vector + first_row + column_in_group());
+}
+
 /* Multiplies the part's panels from `first` on, and writes their outputs. */
 DEVICE void multiply_panels(const product &p, const product_part &part, uint32_t first) {
     const panel_space &space = shared_memory<panel_space>();
+    prefetch_panel(part.what.bias, first * part.panel_rows, part.what.weights.rows);
+    prefetch_panel(part.first_block == 0 ? p.next.norm : nullptr, first * part.panel_rows,
+                   part.what.weights.rows);
     sum_panels(p, [&](uint32_t index) { return panel_of(part, first + index); });
     each_group(space.count * p.panels, [&](uint32_t item, bool exists) {
         uint32_t token = item / p.panels, index = item % p.panels;

@@ -35,8 +35,8 @@ DEVICE uint32_t part_index(const product &p, uint32_t block) {
 DEVICE product_part part_in(const product &p, uint32_t index, const uint8_t *slab) {
     product_part part = p.parts[index];
     part.what.weights.data =
-        (void *)((uintptr_t)part.what.weights.data + (uintptr_t)slab + blockIdx.z * part.head_bytes);
-    part.what.bias = part.what.bias ? (float *)((uintptr_t)part.what.bias + (uintptr_t)slab) : nullptr;
+        (const uint8_t *)part.what.weights.data + (uintptr_t)slab + blockIdx.z * part.head_bytes;
+    part.what.bias = part.what.bias ? part.what.bias + (uintptr_t)slab / sizeof(float) : nullptr;
     return part;
 }
 

@@ -2,7 +2,7 @@
 #ifndef CUDA_KERNELS_ROUTE_CUH
 #define CUDA_KERNELS_ROUTE_CUH
 
-#include "cuda/kernels/common.cuh"
+#include "cuda/kernels/eights.cuh"
 
 /* How many keys come before this one. Counting takes no rounds, as choosing one best after another would. */
 DEVICE uint32_t rank_of(const uint32_t *keys, uint32_t count, uint32_t index) {
@@ -60,10 +60,11 @@ DEVICE void send_miss_inputs(const route_step &s, size_t token, uint32_t tokens,
         wanted |= !space.slabs[k];
     if (!wanted)
         return;
-    size_t row = token * s.hidden;
-    UNROLLED_BY(8)
-    for (uint32_t i = threadIdx.x; i < s.hidden; i += blockDim.x)
-        s.miss_inputs[row + i] = load_constant<float>(s.inputs + row + i);
+    ROLLED_FOR (uint32_t column = threadIdx.x * 8; column < s.hidden; column += blockDim.x * 8) {
+        float values[8];
+        read_eight(s.inputs + token * s.hidden, column, s.hidden, values);
+        write_eight(s.miss_inputs + token * s.hidden, column, s.hidden, values);
+    }
 }
 
 DEVICE const uint8_t *slab_of(const route_step &s, uint32_t expert) {

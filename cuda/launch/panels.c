@@ -126,16 +126,17 @@ static uint64_t panels_of(const product *p) {
 }
 
 static void launch_experts(const step_plan *plan, kernel_number kernel, expert_products e) {
-    uint64_t routed_blocks = e.slots * panels_of(&e.routed), blocks = routed_blocks + panels_of(&e.shared);
-    choose_splits(plan, &e.routed, blocks);
-    choose_splits(plan, &e.shared, blocks);
-    uint32_t warps = (uint32_t)max_u64(warps_of(&e.routed), warps_of(&e.shared));
-    cut_pieces(&e.routed, warps, plan->tokens, 1);
-    cut_pieces(&e.shared, warps, plan->tokens, plan->multiprocessors / blocks);
-    e.shared.pieces *= panels_of(&e.shared) > 0;
-    e.shared_blocks = (uint32_t)panels_of(&e.shared) * e.shared.pieces;
+    product *routed = &e.networks[ROUTED_NETWORK], *shared = &e.networks[SHARED_NETWORK];
+    uint64_t routed_blocks = e.slots * panels_of(routed), blocks = routed_blocks + panels_of(shared);
+    choose_splits(plan, routed, blocks);
+    choose_splits(plan, shared, blocks);
+    uint32_t warps = (uint32_t)max_u64(warps_of(routed), warps_of(shared));
+    cut_pieces(routed, warps, plan->tokens, 1);
+    cut_pieces(shared, warps, plan->tokens, plan->multiprocessors / blocks);
+    shared->pieces *= panels_of(shared) > 0;
+    e.shared_blocks = (uint32_t)panels_of(shared) * shared->pieces;
     plan_launch(plan, kernel, (grid_size){e.shared_blocks + routed_blocks, 1, 1}, warps * WARP,
-                max_u64(space_bytes(&e.routed), space_bytes(&e.shared)), &e);
+                max_u64(space_bytes(routed), space_bytes(shared)), &e);
 }
 
 void plan_experts(step_plan *plan, const experts_step *step) {
@@ -153,6 +154,7 @@ void plan_experts(step_plan *plan, const experts_step *step) {
     combining combine = {step->combine, plan->next};
     combine.step.outputs = routed.down.parts[0].what.outputs;
     combine.step.branch = panels_of(&shared.down) ? shared.down.parts[0].what.outputs : NULL;
-    launch_experts(plan, KERNEL_experts_up, (expert_products){routed.up, shared.up, 0, slots, combine});
-    launch_experts(plan, KERNEL_experts_down, (expert_products){routed.down, shared.down, 0, slots, combine});
+    launch_experts(plan, KERNEL_experts_up, (expert_products){{routed.up, shared.up}, 0, slots, combine});
+    launch_experts(plan, KERNEL_experts_down,
+                   (expert_products){{routed.down, shared.down}, 0, slots, combine});
 }

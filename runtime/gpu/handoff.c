@@ -8,6 +8,10 @@ typedef struct {
     bool is_in_same_list;
 } successor;
 
+static successor start_of(const op_list *list, uint32_t layer) {
+    return (successor){list->count ? list->ops : NULL, layer, false};
+}
+
 static successor successor_of(const gpu_pass *p, const operation *op) {
     const model_program *program = p->gpu->program;
     if (op + 1 < p->list->ops + p->list->count)
@@ -15,10 +19,10 @@ static successor successor_of(const gpu_pass *p, const operation *op) {
     if (p->layer == NO_LAYER)
         return (successor){0};
     if (p->list == &program->layers[p->layer].mixer)
-        return (successor){program->layers[p->layer].ffn.ops, p->layer, false};
+        return start_of(&program->layers[p->layer].ffn, p->layer);
     if (p->layer + 1 < p->gpu->share.layers)
-        return (successor){program->layers[p->layer + 1].mixer.ops, p->layer + 1, false};
-    return (successor){runs_head(p->gpu) ? program->head.ops : NULL, NO_LAYER, false};
+        return start_of(&program->layers[p->layer + 1].mixer, p->layer + 1);
+    return runs_head(p->gpu) ? start_of(&program->head, NO_LAYER) : (successor){0};
 }
 
 /* Its value is NO_VALUE if the operation multiplies nothing. */
