@@ -65,6 +65,15 @@ def test_every_weight_type(gpu, weights, tolerance):
     check_against_cpu(gpu, models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights), tolerance)
 
 
+@pytest.mark.parametrize(("name", "has_tensor_cores"), [("RTX 2060", True), ("GTX 1660", False)])
+def test_a_prompt_needs_no_tensor_cores(gpu, tmp_path, name, has_tensor_cores):
+    model, trace = models.container(gpu, "qwen3_moe", *models.Q4), tmp_path / "trace"
+    card = {"STANDIN_DEVICES": "1G:75", "STANDIN_MODEL": name, "STANDIN_TRACE": trace}
+    gpu("logits", model, "--ids", models.id_list(IDS), "-o", tmp_path / "l.npy", *ON_GPU, env=card)
+    assert ("multiply_tiles" in trace.read_text()) == has_tensor_cores
+    assert models.median_error(np.load(tmp_path / "l.npy"), models.logits(gpu, model, IDS, "--gpu", "off")) <= 0.03
+
+
 def test_a_token_is_one_graph_and_one_wait(gpu, counted):
     model = models.container(gpu)
     few, more = (counted("bench", model, "-p", 0, "-n", n, *ON_GPU, "--json")[1][0] for n in (2, 12))
