@@ -5,6 +5,9 @@
 #include "base/checked.h"
 
 enum { MAX_PATTERN_BYTES = 4096 };
+/* A step is one item of a pattern, or one byte that it passes over. Published patterns take tens for a byte.
+ */
+enum { STEPS_PER_BYTE = 256, SPARE_STEPS = 1 << 25 };
 
 /* PCRE2's own \s takes in U+180E, which has not been a space since Unicode 6.3. */
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
@@ -86,6 +89,12 @@ static bool translate_class(translation *self) {
     return true;
 }
 
+/* A repeat that falls short of its least count is one step, however far it got. \x{2028} is no repeat. */
+static bool is_long_repeat(const translation *self) {
+    return *self->at == '{' && strspn(self->at + 1, "0123456789") > 3 &&
+           !string_ends_with(buffer_text(&self->out), "\\x");
+}
+
 static bool translate(translation *self) {
     bool ok = true;
     while (ok && *self->at) {
@@ -93,8 +102,8 @@ static bool translate(translation *self) {
             ok = translate_escape(self, false);
         else if (*self->at == '[')
             ok = translate_class(self);
-        else if (string_starts_with(self->at, "}+")) /* possessive in PCRE2, a nested repeat in Oniguruma */
-            ok = false;
+        else if (string_starts_with(self->at, "}+") || is_long_repeat(self))
+            ok = false; /* the first is possessive in PCRE2, and a nested repeat in Oniguruma */
         else
             buffer_append_byte(&self->out, *self->at++);
     }
@@ -121,6 +130,16 @@ static pcre2_code *compile(const char *source, uint32_t options, sluice_error *e
     return pattern;
 }
 
+/* A back reference can compare a long run and fail, which count_steps would take for one step. */
+static pcre2_code *without_back_references(pcre2_code *pattern, sluice_error *error) {
+    uint32_t highest = 0;
+    if (!pattern || (pcre2_pattern_info(pattern, PCRE2_INFO_BACKREFMAX, &highest) == 0 && !highest))
+        return pattern;
+    pcre2_code_free(pattern);
+    error_set(error, SLUICE_E_UNSUPPORTED, "a split pattern with a back reference is not supported");
+    return NULL;
+}
+
 pcre2_code *pattern_compile(const char *source, sluice_error *error) {
     translation translated = {.at = source};
     pcre2_code *pattern = NULL;
@@ -132,14 +151,24 @@ pcre2_code *pattern_compile(const char *source, sluice_error *error) {
     else if (translated.out.failed)
         (void)fail_memory(error);
     else
-        pattern = compile(buffer_text(&translated.out), PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
-                          error);
+        pattern = compile(buffer_text(&translated.out),
+                          PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C | PCRE2_AUTO_CALLOUT, error);
     buffer_free(&translated.out);
-    return pattern;
+    return without_back_references(pattern, error);
 }
 
 pcre2_code *pattern_compile_literal(const char *text, sluice_error *error) {
     return compile(text, PCRE2_LITERAL, error);
+}
+
+/* PCRE2 calls this before each item. Its own limit starts anew with every match, and does not count the bytes
+ * that a repeat passes over, so under it `a*b|a` would take quadratic time. */
+static int count_steps(pcre2_callout_block *block, void *context) {
+    pattern_matcher *matcher = context;
+    size_t now = block->current_position, before = matcher->position;
+    matcher->position = now;
+    matcher->steps_left -= 1 + (int64_t)(now > before ? now - before : 0);
+    return matcher->steps_left < 0 ? PCRE2_ERROR_CALLOUT : 0;
 }
 
 bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *error) {
@@ -147,8 +176,9 @@ bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *e
     matcher->context = pcre2_match_context_create(NULL);
     if (!matcher->data || !matcher->context)
         return fail_memory(error);
-    /* Real patterns scan a long run only a few times, so this limit stops just runaway backtracking. */
-    pcre2_set_match_limit(matcher->context, (uint32_t)min_u64(100000 + 32 * (uint64_t)size, UINT32_MAX));
+    matcher->steps_left = SPARE_STEPS + STEPS_PER_BYTE * (int64_t)size;
+    pcre2_set_callout(matcher->context, count_steps, matcher);
+    pcre2_set_match_limit(matcher->context, UINT32_MAX);
     return true;
 }
 
@@ -159,9 +189,16 @@ void pattern_matcher_close(pattern_matcher *matcher) {
 
 bool pattern_find(const pcre2_code *pattern, pattern_matcher *matcher, marked_text text, size_t from,
                   size_t *start, size_t *end, sluice_error *error) {
+    matcher->position = from;
     /* Checking the encoding on every call would take quadratic time. */
     int code = pcre2_match(pattern, (PCRE2_SPTR)text.bytes, text.size, from,
                            PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, matcher->data, matcher->context);
+    if (code == PCRE2_ERROR_CALLOUT)
+        return fail(
+            error, SLUICE_E_LIMIT,
+            "the tokenizer's split pattern gave up on this text, after %d steps for each byte; break up "
+            "its long runs of like characters, or convert with the publisher's tokenizer",
+            STEPS_PER_BYTE);
     if (code < 0 && code != PCRE2_ERROR_NOMATCH) {
         explain(code, "gave up on this text", error);
         return false;

@@ -16,9 +16,11 @@ pcre2_code *pattern_compile_literal(const char *text, sluice_error *error);
 typedef struct {
     pcre2_match_data *data;
     pcre2_match_context *context;
+    int64_t steps_left; /* for all matches together */
+    size_t position;    /* at the last step */
 } pattern_matcher;
 
-/* For texts of up to `size` bytes. Close it after a failure too. */
+/* For one text of `size` bytes. It must not move while open. Close it after a failure too. */
 bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *error);
 void pattern_matcher_close(pattern_matcher *matcher);
 

@@ -110,6 +110,8 @@ def split(regex, behavior="Isolated"):
         (split("a", "Contiguous"), "Split: these settings are not supported"),
         (split("[a-z&&[aeiou]]"), 'not supported from "&&'),
         (split("(a"), "does not compile"),
+        (split(r"(a*)b.*?\1c"), "back reference"),
+        (split(r"\x{2028}|a{60000}"), 'not supported from "{60000}'),
         (starting_with(4095), "the start token, 4095, is not in the vocabulary"),
     ],
 )
@@ -121,3 +123,11 @@ def test_what_is_unsupported_is_named(sluice, tmp_path, change, words):
 
 def test_a_runaway_pattern_is_given_up(sluice, build):
     assert "gave up" in sluice.error("tokenize", build(document("digits") | split("(a+)+b")), "-p", "a" * 64 + " b")
+
+
+@pytest.mark.parametrize("pattern", ["a*b|a", "(?=a*b)a|a", "(?:(?=a*b)a|a){1,50}", r"a+\d|a+?$|[ab]", "a(?=a*)"])
+def test_a_pattern_cannot_take_quadratic_time(sluice, build, pattern):
+    """Each would pass over the whole run for each of its letters: 45 billion steps."""
+    model = build(document("digits") | split(pattern))
+    assert "gave up" in sluice.error("tokenize", model, "-f", "-", input="a" * 300_000 + " ", timeout=30)
+    assert sluice("tokenize", model, "-f", "-", input="aaaa " * 20_000).stdout
