@@ -106,11 +106,9 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
 
 bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
     os_file *source = self->copies.each[copy].buffered;
-    bool passed_before = self->slabs[key].checked >> copy & 1;
     const piece *part = slab_piece(self, key);
     os_mutex_unlock(self->lock);
-    bool intact =
-        (passed_before && !os_file_changed(source)) || container_check(self->file, part, data, error);
+    bool intact = container_check(self->file, part, data, error);
     os_mutex_lock(self->lock);
     if (intact)
         self->slabs[key].checked |= 1U << copy;

@@ -171,7 +171,8 @@ typedef struct {
 
 /* Picks the next slab for the lane to load, and gives it a slot. `lane_bytes` are already in flight. */
 bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next);
-/* Checks a slab that came from `copy`, unless it has passed there before. Drops the lock meanwhile. */
+/* Checks a slab that came from `copy`, every time: a drive can start to return wrong bytes. Drops the lock
+ * meanwhile. */
 bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error);
 /* Records that the slab could not be had from `copy`. True if there is another copy to try. */
 bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error *problem);

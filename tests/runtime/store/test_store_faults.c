@@ -13,8 +13,9 @@ typedef enum { DIRECT_WORKS, DIRECT_OPEN_REFUSED, DIRECT_READ_REFUSED } direct_f
 static struct {
     _Atomic direct_fault direct;
     _Atomic bool ring_blocked;
-    _Atomic int reads_until_failure; /* 0 for never */
-    _Atomic uint64_t available;      /* 0 for plenty */
+    _Atomic int reads_until_failure;  /* 0 for never */
+    _Atomic(const char *) lying_path; /* whose reads succeed, with the bytes of another place */
+    _Atomic uint64_t available;       /* 0 for plenty */
     int64_t lockable;
     _Atomic unsigned reaps;
     os_file *direct_file;
@@ -25,6 +26,7 @@ static int behave(void **state) {
     faults.direct = DIRECT_WORKS;
     faults.ring_blocked = false;
     faults.reads_until_failure = 0;
+    faults.lying_path = NULL;
     faults.available = 0;
     faults.lockable = INT64_MAX;
     return 0;
@@ -56,7 +58,8 @@ WRAPPER(void, os_queue_submit, os_queue *queue, const os_request *requests, size
             request.tag |= (uint64_t)SLUICE_E_UNSUPPORTED << STATUS_SHIFT;
         else if (faults.reads_until_failure > 0 && --faults.reads_until_failure == 0)
             request.tag |= (uint64_t)SLUICE_E_IO << STATUS_SHIFT;
-        if (request.tag != requests[i].tag)
+        const char *liar = faults.lying_path;
+        if (request.tag != requests[i].tag || (liar && !strcmp(os_file_path(request.file), liar)))
             request.offset = 0;
         __real_os_queue_submit(queue, &request, 1);
     }
@@ -192,6 +195,27 @@ static void a_damaged_slab_is_never_handed_over(void **state) {
         options.mirror_count = 1;
         rig_open(&rig, path, slots, options);
         assert_ok(rig_prefill(&rig) && rig_prefill(&rig), &rig.error);
+        rig_close(&rig);
+    }
+}
+
+/* The file's size and times stay as they were, and every slab has passed before. */
+static void a_drive_that_starts_to_lie_is_noticed(void **state) {
+    (void)state;
+    const char *mirror = copy_of_model("honest.slab");
+    for (size_t trial = 0; trial < 4; trial++) {
+        store_rig rig;
+        store_options options = {.io = trial / 2 ? SLUICE_IO_BUFFERED : SLUICE_IO_AUTO};
+        options.mirrors = &mirror, options.mirror_count = trial % 2;
+        faults.lying_path = NULL;
+        rig_open(&rig, model, 4, options);
+        assert_ok(rig_prefill(&rig) && rig_prefill(&rig), &rig.error);
+        faults.lying_path = model;
+        if (options.mirror_count)
+            assert_ok(rig_prefill(&rig) && rig_decode(&rig, 1, 0, RIG_EXPERTS), &rig.error);
+        else
+            assert_fails(rig_decode(&rig, 1, 0, RIG_EXPERTS), &rig.error, SLUICE_E_DAMAGED,
+                         "layer 1, expert");
         rig_close(&rig);
     }
 }
@@ -372,6 +396,7 @@ int main(void) {
         faulty_test(any_failed_read_is_an_error_that_the_store_outlives),
         faulty_test(a_mirror_serves_any_failed_read),
         faulty_test(a_damaged_slab_is_never_handed_over),
+        faulty_test(a_drive_that_starts_to_lie_is_noticed),
         faulty_test(a_mirror_of_another_model_is_refused),
         faulty_test(overwriting_a_checked_slab_is_an_error),
         faulty_test(overwriting_a_mapped_slab_is_an_error_but_new_heat_is_not),
