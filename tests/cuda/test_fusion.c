@@ -71,7 +71,8 @@ static void check_layer(layer_desc layer, uint32_t shared_width, uint32_t expect
     assert_int_equal(decode(sessions, 1, 1, 0, cpu), LAYERS * expected + OTHER_KERNELS);
     assert_int_equal(decode(sessions, STORIES, 2, 0, cpu), LAYERS * expected + OTHER_KERNELS);
     uint32_t further_runs = layer.mixer == MIXER_DELTA ? 3 : 0;
-    assert_int_equal(decode(sessions, 2, 4, 3, cpu), LAYERS * (expected + further_runs) + OTHER_KERNELS);
+    expected += further_runs * (layer.delta.value_dim % GROUP_SIZE ? 2 : 1);
+    assert_int_equal(decode(sessions, 2, 4, 3, cpu), LAYERS * expected + OTHER_KERNELS);
     model->gpu->api = real;
     sluice_model_close(model);
     sluice_model_close(cpu);
@@ -85,6 +86,18 @@ static void attention_and_experts_take_six(void **state) {
     check_layer((layer_desc){.ffn = FFN_ROUTED, .attention = gated}, 70, 6);
 }
 
+static void awkward_heads_take_more(void **state) {
+    (void)state;
+    attention_desc part_of_a_group = {2, 1, 40, .scale = 0.16f}, wide = {1, 1, 320, .scale = 0.06f};
+    attention_desc normed_together = {2, 1, 64, 0.125f, .qk_norm = QK_NORM_ALL_HEADS};
+    attention_desc many_and_wide = {7, 1, 320, .scale = 0.06f};
+    check_layer((layer_desc){.ffn = FFN_DENSE, .attention = part_of_a_group}, 0, 5 + 2);
+    check_layer((layer_desc){.ffn = FFN_DENSE, .attention = wide}, 0, 5 + 1);
+    check_layer((layer_desc){.ffn = FFN_DENSE, .attention = normed_together}, 0, 5 + 1);
+    check_layer((layer_desc){.ffn = FFN_DENSE, .attention = many_and_wide}, 0, 5 + 2);
+    check_layer((layer_desc){MIXER_DELTA, .ffn = FFN_DENSE, .delta = {1, 2, 64, 40, 4}}, 0, 5 + 1);
+}
+
 static void a_dense_layer_takes_five(void **state) {
     (void)state;
     check_layer((layer_desc){.ffn = FFN_DENSE, .attention = {2, 2, 128, .scale = 0.09f}}, 0, 5);
@@ -95,19 +108,39 @@ static void a_delta_net_and_experts_take_six(void **state) {
     check_layer((layer_desc){MIXER_DELTA, .ffn = FFN_ROUTED, .delta = {1, 2, 64, 64, 4}}, 64, 6);
 }
 
+static const latent_desc LATENT = {12,
+                                   .qk_nope_dim = 64,
+                                   .value_dim = 64,
+                                   .kv_rank = 320,
+                                   .query_rank = 64,
+                                   .scale = 0.1f,
+                                   .norm_eps = 1e-6f};
+
 static void latent_attention_and_experts_take_twelve(void **state) {
     (void)state;
-    latent_desc shape = {12,   .qk_nope_dim = 64, .value_dim = 64, .kv_rank = 320, .query_rank = 64, 0.1f,
-                         1e-6f};
+    latent_desc shape = LATENT;
     check_layer((layer_desc){MIXER_LATENT, .ffn = FFN_ROUTED, .latent = shape}, 64, 12);
+    shape.query_rank = 0;
+    check_layer((layer_desc){MIXER_LATENT, .ffn = FFN_ROUTED, .latent = shape}, 64, 12 - 1);
+}
+
+static void an_indexer_takes_three_more(void **state) {
+    (void)state;
+    /* It selects more positions than the stories reach, so that no near tie can change a selection. */
+    indexer_desc indexer = {2, 64, .top_k = 32, .norm_eps = 1e-6f};
+    check_layer((layer_desc){MIXER_LATENT, .ffn = FFN_ROUTED, .has_indexer = true, .latent = LATENT,
+                             .indexer = indexer},
+                64, 12 + 3);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_and_experts_take_six),
+        cmocka_unit_test(awkward_heads_take_more),
         cmocka_unit_test(a_dense_layer_takes_five),
         cmocka_unit_test(a_delta_net_and_experts_take_six),
         cmocka_unit_test(latent_attention_and_experts_take_twelve),
+        cmocka_unit_test(an_indexer_takes_three_more),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
