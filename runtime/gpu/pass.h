@@ -83,7 +83,8 @@ static inline bool is_graph(const gpu_pass *p) {
 
 /* ---- handoff.c ---- */
 
-/* Where the operation is to leave its result quantized: nowhere, unless the next one takes all of it. */
+/* Where the operation is to leave its result quantized: nowhere, unless the next one takes all of it. The
+ * next one then counts on it, so the result must go into a step. Call input_of(op) before this. */
 handoff handoff_of(const gpu_pass *p, const operation *op, value_id result);
 /* Without its scale. */
 input_rows input_of(const gpu_pass *p, const operation *op);
