@@ -83,8 +83,11 @@ static void plan_index(step_plan *plan, const index_step *step) {
 }
 
 static uint64_t walk(const launcher *target, const gpu_step *step) {
-    step_plan plan = {target,    target ? target->multiprocessors : 1, step->tokens, step->workspace, 0,
-                      step->next};
+    step_plan plan = {.target = target,
+                      .multiprocessors = target ? target->multiprocessors : 1,
+                      .tokens = step->tokens,
+                      .workspace = step->workspace,
+                      .next = step->next};
     if (!step->tokens)
         return 0;
     switch (step->kind) {

@@ -4,7 +4,10 @@
 
 #include "runtime/backend/steps.h"
 
-/* Every kernel takes one struct, by value, and at most 48 KiB of shared memory. */
+/* What every device gives a block without being asked for more. */
+enum { MAX_SHARED_BYTES = 48 * 1024 };
+
+/* Every kernel takes one struct, by value. */
 typedef struct {
     uint32_t kernel;
     uint32_t grid[3];

@@ -40,7 +40,8 @@
     X(probe, probing, WARP, 1)
 
 enum { WARP = 32, MAX_BLOCK_THREADS = 1024 };
-enum { ARRIVAL_COUNTERS = MAX_DECODE_ROWS * 4096 }; /* one for each head of each token */
+/* One for each head of each token, up to the MAX_HEADS of container/schema.c. */
+enum { ARRIVAL_COUNTERS = MAX_DECODE_ROWS * 4096 };
 
 /* Kernels that give a warp or a block to each head. */
 enum { HEAD_WARPS = 4, HEAD_THREADS = HEAD_WARPS * WARP };
@@ -80,8 +81,8 @@ typedef struct {
     const uint32_t *input_slots, *output_slots; /* NULL for 0, 1, 2... */
     uint32_t slots_per_input;                   /* 0 is as good as 1, and spares a division */
 
-    /* Without tensor cores, a run comes in pieces, and a block has some panels of weight rows for one piece.
-     * So many warps share the columns of each panel. */
+    /* Of the kernels that take panels. A run comes in `pieces` of `piece_tokens`, and a block has `panels` of
+     * weight rows for one piece. `splits` warps share the columns of each panel. */
     uint32_t pieces, piece_tokens, panels, splits;
     handoff next;
 } product;

@@ -49,7 +49,7 @@ DEVICE splitting split_places(const attending &a, uint32_t first_row) {
 
 struct block_share {
     uint32_t first_row, splits;
-    uint32_t token_0_position; /* if the block's first token followed it */
+    uint32_t token_0_position; /* plus any of the block's tokens, gives that token's position */
     range places;              /* that any row sees, within this split */
     uint32_t first_tile;       /* the place where the first tile starts */
     const uint32_t *selection; /* or NULL */

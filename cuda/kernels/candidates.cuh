@@ -55,8 +55,7 @@ DEVICE float find_floor(const float *peaks, candidate_request wanted, select_spa
     if (wanted.choices <= MAX_CANDIDATES)
         return -INFINITY;
     uint32_t runs = divide_up(wanted.choices, LOGIT_RUN);
-    uint32_t key = find_cut(peaks, runs, min(wanted.runs, runs), space).key;
-    return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); /* undoes sort_key */
+    return score_of_key(find_cut(peaks, runs, min(wanted.runs, runs), space).key);
 }
 
 /* Counts the run's candidates on from `place`, and writes those that fit unless `tokens` is null. */

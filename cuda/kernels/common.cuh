@@ -111,6 +111,11 @@ DEVICE uint32_t sort_key(float score) {
     return score != score ? UINT32_MAX : bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
+/* Undoes sort_key. */
+DEVICE float score_of_key(uint32_t key) {
+    return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
+}
+
 DEVICE uint32_t pack_halves(float low, float high) {
     return float_to_half(low) | (uint32_t)float_to_half(high) << 16;
 }

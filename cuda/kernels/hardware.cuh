@@ -36,7 +36,7 @@ template <class T> DEVICE void store(void *address, T value) {
 
 enum { SECTOR_BYTES = 32 };
 
-/* Asks for the sector around an address in the L2 cache, and does not wait for them. */
+/* Asks the L2 cache for the sector around an address, and does not wait for it. */
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
@@ -125,7 +125,8 @@ template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&words)[4], const
                      : "memory");
 }
 
-/* Zeros, between kernels. A device runs one kernel at a time, so all can use the same. */
+/* For last_to_arrive, which leaves them zero. Each open device loads a module of its own and launches on one
+ * stream, so no two kernels use them at once. */
 static __device__ uint32_t arrival_counters[ARRIVAL_COUNTERS];
 
 #endif

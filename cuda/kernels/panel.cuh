@@ -143,6 +143,7 @@ DEVICE panel panel_of(const product_part &part, uint32_t number) {
 
 /* Once the space lists the tokens, sums panel_at(0), panel_at(1) and so on. */
 template <class PANEL_AT> DEVICE void sum_panels(const product &p, PANEL_AT panel_at) {
+    /* The usual case spares the division. A block may have more warps than its panels take. */
     uint32_t index = p.panels == 1 && warp_index() < p.splits ? 0 : warp_index() / p.splits;
     if (index < p.panels) {
         panel own = panel_at(index);
@@ -159,7 +160,7 @@ template <class PANEL_AT> DEVICE void sum_panels(const product &p, PANEL_AT pane
     __syncthreads();
 }
 
-/* Over eight lanes. */
+/* The factor that the input's norm still owes, from the squares in its groups. By eight lanes. */
 DEVICE float due_norm_factor(const product &p, uint32_t row) {
     if (!p.input.norm)
         return 1;
@@ -187,7 +188,7 @@ DEVICE void gather_eight(const product &p, const projection_part &part, uint32_t
         values[i] += sums[i] * factor;
 }
 
-/* A vector that is read once a token has left the cache, so it is asked for along with the weights. */
+/* A bias or a norm is read once a pass and so is never in the cache. Ask for it along with the weights. */
 DEVICE void prefetch_panel(const float *vector, uint32_t first_row, uint32_t rows) {
     if (vector && threadIdx.x < GROUP_LANES && first_row + column_in_group() < rows)
         prefetch(vector + first_row + column_in_group());

@@ -31,10 +31,6 @@ DEVICE void score_experts(const route_step &s, route_space &space, float *scores
         scores[e] *= factor;
 }
 
-DEVICE float merit_of(uint32_t key) {
-    return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
-}
-
 DEVICE void rule_out_weak_groups(const route_step &s, uint32_t *keys) {
     uint32_t size = s.experts / s.router.groups, *group_keys = keys + s.experts;
     ROLLED_FOR (uint32_t group = threadIdx.x; group < s.router.groups; group += blockDim.x) {
@@ -43,7 +39,7 @@ DEVICE void rule_out_weak_groups(const route_step &s, uint32_t *keys) {
             second = max(second, min(best, keys[e]));
             best = max(best, keys[e]);
         }
-        group_keys[group] = sort_key(merit_of(best) + merit_of(second));
+        group_keys[group] = sort_key(score_of_key(best) + score_of_key(second));
     }
     __syncthreads();
     ROLLED_FOR (uint32_t e = threadIdx.x; e < s.experts; e += blockDim.x)
@@ -86,12 +82,13 @@ DEVICE void post_choice(const route_step &s, const route_space &space, const flo
 DEVICE void route_token(const route_step &s, size_t token, uint32_t tokens, route_space &space) {
     float *scores = (float *)(&space + 1);
     uint32_t *keys = (uint32_t *)(scores + s.experts), top_k = s.router.top_k;
+    /* Until there are scores to sort, the keys hold the bits of the selection's bias. */
     ROLLED_FOR (uint32_t e = threadIdx.x; e < s.experts; e += blockDim.x) {
         scores[e] = s.logits[token * s.experts + e];
         keys[e] = s.selection_bias ? load_constant<uint32_t>(s.selection_bias + e) : 0;
     }
-    /* It may cross the bus while the experts are ranked, and is the last load so that none queues behind it.
-     */
+    /* The table may be in the host's memory. This load goes on while the experts are ranked, and comes after
+     * the others so that none waits behind it. */
     const uint8_t *own_slab = slab_of(s, threadIdx.x);
 
     score_experts(s, space, scores);

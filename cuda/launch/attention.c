@@ -24,6 +24,9 @@ static const attention_kernel GROUPED[] = {
     ON_TENSOR_CORES(attend_many_256, 256, MANY_ROWS, false),
 };
 
+_Static_assert(sizeof(plain_space) + sizeof(float) * PLAIN_ROWS * MAX_HEAD_DIM <= MAX_SHARED_BYTES,
+               "the widest heads fit a block");
+
 static attention_kernel kernel_for(const attend_step *step, bool by_token) {
     bool tiled = step->cache.type == KV_F16 && step->key_dim % 8 == 0;
     if (tiled && step->latent && step->key_dim <= LATENT_KEY_DIM && step->value_dim <= LATENT_VALUE_DIM)
@@ -48,6 +51,7 @@ static uint32_t count_splits(const step_plan *plan, const attending *a, uint64_t
     return (uint32_t)max_u64(min_u64(min_u64(wanted, MAX_SPLITS), useful), 1);
 }
 
+/* Enough for any device, so it does not look at `splits`, and never less for more tokens. */
 static void carve_parts(step_plan *plan, attending *a) {
     uint64_t queries = (uint64_t)a->tokens * a->step.heads;
     uint64_t count = max_u64(min_u64(queries * MAX_SPLITS, (uint64_t)MAX_SPLIT_BLOCKS * a->block_rows),
@@ -57,6 +61,7 @@ static void carve_parts(step_plan *plan, attending *a) {
 }
 
 void plan_attend(step_plan *plan, const attend_step *step) {
+    /* Tokens that may be of different sequences cannot share a block. */
     bool by_token = plan->tokens == 1 || step->position.stride;
     attention_kernel chosen = kernel_for(step, by_token);
     attending a = {*step, plan->tokens, step->heads / step->kv_heads, .block_rows = chosen.rows,

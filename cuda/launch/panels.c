@@ -5,6 +5,7 @@
  * end. */
 enum { MIN_SPLITS = 2, MAX_HEAD_PANELS = 4 };
 
+/* How many turns one warp would take over the columns. */
 static uint64_t column_stretches(const product *p) {
     uint64_t most = 1;
     for (uint32_t i = 0; i < p->part_count; i++) {
@@ -133,7 +134,8 @@ static void launch_experts(const step_plan *plan, kernel_number kernel, expert_p
     uint32_t warps = (uint32_t)max_u64(warps_of(routed), warps_of(shared));
     cut_pieces(routed, warps, plan->tokens, 1);
     cut_pieces(shared, warps, plan->tokens, plan->multiprocessors / blocks);
-    shared->pieces *= panels_of(shared) > 0;
+    if (!panels_of(shared))
+        shared->pieces = 0; /* or the downs would count on blocks that never arrive */
     e.shared_blocks = (uint32_t)panels_of(shared) * shared->pieces;
     plan_launch(plan, kernel, (grid_size){e.shared_blocks + routed_blocks, 1, 1}, warps * WARP,
                 max_u64(space_bytes(routed), space_bytes(shared)), &e);
@@ -143,6 +145,7 @@ void plan_experts(step_plan *plan, const experts_step *step) {
     uint32_t slots = plan->tokens * step->combine.top_k;
     network routed = carve_network(plan, step->input, &step->routed, slots);
     network shared = carve_network(plan, step->input, &step->shared, plan->tokens);
+    /* One quantized input serves both networks, if either needs it. */
     product either = routed.up;
     product_add(&either, shared.up.parts[SLAB_GATE].what);
     product_add(&either, shared.up.parts[SLAB_UP].what);

@@ -42,6 +42,10 @@ static inline bool heads_can_hand_off(const step_plan *plan, uint32_t dim) {
     return dim % GROUP_SIZE == 0 && !plan->next.norm;
 }
 
+_Static_assert(sizeof(panel_space) + sizeof(route_space) + 5 * MAX_EXPERTS / 2 * sizeof(uint32_t) <=
+                   MAX_SHARED_BYTES,
+               "the most experts, in groups of two, fit a block");
+
 static inline size_t route_space_bytes(const route_step *step) {
     return sizeof(route_space) + (2 * (size_t)step->experts + step->router.groups) * sizeof(uint32_t);
 }

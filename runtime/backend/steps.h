@@ -254,8 +254,8 @@ typedef struct {
     step_kind kind;
     uint32_t tokens;
     void *workspace; /* the back end's own: workspace_bytes() of any content, aligned to 256 */
-    /* Routing and caching heads may also have one, which comes first. Its parts are then the logits and
-     * anything else; or the queries, keys, values and anything else. */
+    /* STEP_ROUTE and STEP_CACHE_HEADS may also have a projection, which runs first. Its parts then begin with
+     * the router's logits, or with the queries, keys and values. */
     project_step project;
     handoff next; /* of a projection, the residual, attention or a delta net */
     union {
