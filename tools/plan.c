@@ -180,16 +180,32 @@ static json_t *plan_json(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
     return with_counts(object, counts, COUNT_OF(counts));
 }
 
+/* A plan is often for another machine, so a GPU that cannot be had here leaves the CPU's plan to show. */
+static bool make_plan(const settings *given, const sluice_outline *summary, sluice_rates assumed,
+                      sluice_plan *plan, sluice_gpu_plan *gpu, sluice_error *error) {
+    sluice_options model = model_flags_options(&given->model);
+    sluice_error refusal;
+    if (sluice_plan_with_gpu(summary, &model, assumed, given->vram_rate * GB, plan, gpu, &refusal))
+        return true;
+    if (!sluice_plan_model(summary, &model, assumed, plan, error)) {
+        if (refusal.status == SLUICE_E_MEMORY)
+            *error = refusal;
+        return false;
+    }
+    *gpu = (sluice_gpu_plan){0};
+    cli_note("planning for --gpu off, since a run with the GPU would be refused: %s", refusal.message);
+    return true;
+}
+
 static bool run_plan(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     sluice_outline *summary = sluice_outline_open(given->path, &given->conversion, error);
     if (!summary)
         return false;
-    sluice_options model = model_flags_options(&given->model);
     sluice_rates assumed = {given->memory_rate * GB, given->disk_rate * GB};
     sluice_plan plan;
     sluice_gpu_plan gpu;
-    bool planned = sluice_plan_with_gpu(summary, &model, assumed, given->vram_rate * GB, &plan, &gpu, error);
+    bool planned = make_plan(given, summary, assumed, &plan, &gpu, error);
     sluice_outline_close(summary);
     if (!planned)
         return fail_in(error, "%s", given->path);

@@ -40,7 +40,7 @@ def test_more_vram_than_the_card_has_describes_another_unless_it_is_named(gpu):
     assert gpu.json(*command)["gpu"]["names"] is None
     assert gpu.json(*command, "--gpu", 0)["gpu"]["names"] == "Stand-in 0"
     assert gpu.json(*command, "--gpu", "off")["gpu"] is None
-    assert "finds no GPU" in gpu.error(*command, "--gpu", 0, env={"STANDIN_DEVICES": "none"})
+    assert "finds no GPU" in gpu(*command, "--gpu", 0, env={"STANDIN_DEVICES": "none"}).stderr
 
 
 def test_a_card_that_a_run_would_leave_out_is_left_out_with_the_reason(gpu):

@@ -93,6 +93,15 @@ def test_vram_describes_a_card_that_is_not_there(sluice, wide, wide_config):
     assert "at 448 GB/s, assumed" in text and "never been compared with a card" in text
 
 
+@pytest.mark.parametrize("card", [("--gpu", 99), ("--gpu", 99, "--vram", "7G"), ("--vram", "1G")])
+def test_a_gpu_that_a_run_would_be_refused_leaves_the_plan_for_the_cpu(sluice, wide_config, card):
+    """64 MiB are too little for a driver."""
+    command = ("plan", wide_config, "--ram", "64M", "--ctx", 256, "--threads", 1, *RATES, "--json")
+    done = sluice(*command, *card)
+    assert done.stdout == sluice(*command, "--gpu", "off").stdout
+    assert "a run with the GPU would be refused" in done.stderr
+
+
 def test_a_resident_token_costs_its_kernels_and_its_bytes(sluice, wide_config):
     flags = ("plan", wide_config, "--ram", "1G", *RATES, "--vram-rate", 100)
     plan = sluice.json(*flags, "--vram", "4G")
