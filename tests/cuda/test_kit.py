@@ -131,7 +131,7 @@ def test_check_passes_a_step_of_each_kind(host):
     only = [
         f"steps/{QUICK_KERNEL_TEST}",
         "family/qwen3_moe/f32",
-        "family/qwen3_moe/q4-small-budget",
+        "family/deepseek_v3/q4-small-budget",
         "weights/q8",
         "tensor-cores/heads_64/prefill",
         "layers/mixed/prefill",

@@ -66,31 +66,38 @@ def within(error: float, tolerance: float, reference: str) -> str:
 
 def try_budget(shell: Shell, model: Path, *flags: object) -> dict[str, Any] | None:
     """What `bench` says of a few tokens, or None if the budget does not hold every layer."""
-    done = shell.sluice("bench", model, "-p", 0, "-n", DECODED, *ON_GPU, *SHORT, *flags, "--json", check=False)
+    done = shell.sluice("bench", model, "-p", 0, "-n", DECODED, *ON_GPU, *flags, "--json", check=False)
     if "Raise --vram" in done.stderr or "the CPU runs the rest" in done.stderr:
         return None
     require(done.returncode == 0, f"sluice bench failed: {done.stderr.strip()}")
     return json.loads(done.stdout)
 
 
-def tight_budget(shell: Shell, model: Path) -> tuple[tuple[str, ...], str]:
-    """Flags under which the GPU holds every layer and lacks many experts, and a remark on how many.
-
-    Where only one layer is routed, its experts may all fit in the room that a prompt's scratch leaves.
-    """
-    if not shell.json("inspect", model)["token_slab_bytes"]:
-        return (), ""
-    resident = try_budget(shell, model)
+def tight_budget(shell: Shell, model: Path, context: int) -> tuple[tuple[object, ...], float]:
+    """Flags under which the GPU holds every layer and lacks many experts, and the share of choices that miss."""
+    resident = try_budget(shell, model, "--ctx", context)
     if not resident or not resident["gpu"]:
         raise Failure("the GPU did not run every layer")
     too_little, enough, hits = 0, -(-resident["vram"] // 1024), 1
     while hits > 0.5 and enough - too_little > BUDGET_PRECISION_KIB:
         middle = (too_little + enough) // 2
-        if result := try_budget(shell, model, "--vram", f"{middle}K"):
+        if result := try_budget(shell, model, "--ctx", context, "--vram", f"{middle}K"):
             enough, hits = middle, result["decode"]["gpu_hit_rate"]
         else:
             too_little = middle
-    return ("--vram", f"{enough}K"), f", with {1 - hits:.0%} of decoding's experts outside VRAM"
+    return ("--ctx", context, "--vram", f"{enough}K"), 1 - hits
+
+
+def forcing_misses(shell: Shell, model: Path) -> tuple[list[int], tuple[object, ...], str]:
+    """Ids, flags under which some of their experts miss, and a remark on how many.
+
+    A model with few experts has room for all of them where a prompt's scratch lies, unless the context is tiny.
+    """
+    for context in (SHORT[1], DECODED):
+        flags, misses = tight_budget(shell, model, context)
+        if misses:
+            return IDS[:context], flags, f", with {misses:.0%} of decoding's experts outside VRAM"
+    raise Failure("no budget kept an expert out of VRAM")
 
 
 def against_transformers(family: str, shell: Shell) -> str:
@@ -107,10 +114,10 @@ def against_cpu(family: str, weights: str, tight: bool, shell: Shell) -> str:
     model, output = convert(shell, family, weights), shell.folder / "cpu.npy"
     shell.sluice("logits", model, "--ids", id_list(IDS), "-o", output, "--gpu", "off", "--threads", 1)
     reference = arrays.parse(output.read_bytes())
-    budget, remark = tight_budget(shell, model) if tight else ((), "")
-    flags = (*SHORT, *budget)
+    is_tight = tight and shell.json("inspect", model)["token_slab_bytes"]
+    ids, flags, remark = forcing_misses(shell, model) if is_tight else (IDS, SHORT, "")
     medians = []
-    for rows in (logits(shell, model, IDS, *flags), logits(shell, model, IDS[:DECODED], *flags, "--batch", 1)):
+    for rows in (logits(shell, model, ids, *flags), logits(shell, model, ids[:DECODED], *flags, "--batch", 1)):
         wanted = reference[: len(rows)]
         medians.append(statistics.median(arrays.relative_errors(arrays.differences(rows, wanted), wanted)))
     return within(max(medians), WEIGHT_TOLERANCES[weights], "the CPU") + remark
