@@ -2,6 +2,7 @@
 #include "tests/support/test.h"
 
 #include "runtime/gpu/state.h"
+#include "tests/support/gpu_rig.h"
 #include "tests/support/random_container.h"
 #include "tests/support/session_rig.h"
 
@@ -14,25 +15,17 @@ static const char *path, *wide_path;
 static sluice_model *cpu;
 static sluice_error error;
 
-static const char *write_model(const char *name) {
-    container_spec spec = small_spec(&desc);
-    spec.types = (container_types){WEIGHT_F32, WEIGHT_F32, .experts = {WEIGHT_F32, WEIGHT_F32, WEIGHT_F32}};
-    const char *file = scratch_path(name);
-    write_random_container(file, &spec, 1);
-    return file;
-}
-
 static int set_up(void **state) {
     (void)state;
     setenv("XDG_CACHE_HOME", scratch_path("cache"), 1);
     small_description(&desc, 1, 2, 1);
     desc.vocab = WIDE_VOCAB;
     desc.context = WIDE_CONTEXT;
-    wide_path = write_model("wide.slab");
+    wide_path = write_f32_model("wide.slab", &desc);
     small_description(&desc, 4, 4, 2);
     add_every_block(&desc);
     desc.context = CONTEXT;
-    path = write_model("hybrid.slab");
+    path = write_f32_model("hybrid.slab", &desc);
     cpu = open_test_model(path, (sluice_options){.kv = SLUICE_KV_F32, .threads = 1});
     return 0;
 }
@@ -60,15 +53,6 @@ static sluice_model *open_auto(const char *file, sluice_options options) {
     sluice_model *model = open_test_model(file, options);
     assert_non_null(model->info.gpu);
     return model;
-}
-
-/* A mark on a queue that is being recorded fails any device for good. */
-static void lose_device(sluice_model *model) {
-    const gpu_backend *api = model->gpu->api;
-    gpu_device *device = first_device(model->gpu);
-    api->start_recording(device);
-    api->mark(device, QUEUE_COMPUTE);
-    assert_null(api->end_recording(device, &error));
 }
 
 static void close_on_the_cpu(sluice_model *model) {
@@ -106,7 +90,7 @@ static void every_session_goes_on_and_pays_only_when_it_is_used(void **state) {
     sluice_stats before, after;
     sluice_model_stats(model, &before);
 
-    lose_device(model);
+    lose_card(model, 0);
     assert_goes_on(busy, 0, PROMPT);
     sluice_model_stats(model, &after);
     assert_int_equal(after.tokens - before.tokens, PROMPT + 1);
@@ -132,7 +116,7 @@ static bool lose_at_second_pass(void *context, const char *task, uint64_t done, 
     (void)task, (void)total;
     sluice_model *model = context;
     if (done > 8 && model->gpu)
-        lose_device(model);
+        lose_card(model, 0);
     return true;
 }
 
@@ -157,7 +141,7 @@ static void a_loss_in_a_rollback(void **state) {
     sluice_model *model = open_auto(path, (sluice_options){0});
     sluice_feed drafts = {prompted(model, 0), story_ids(0) + PROMPT, 4, .rollback = 3};
     assert_ok(sluice_sessions_feed(&drafts, 1, SLUICE_PHASE_DECODE, NULL, &error), &error);
-    lose_device(model);
+    lose_card(model, 0);
     assert_ok(sluice_session_truncate(drafts.session, PROMPT + 2, &error), &error);
     assert_goes_on(drafts.session, 0, PROMPT + 2);
     close_on_the_cpu(model);
@@ -167,7 +151,7 @@ static void a_loss_while_saving(void **state) {
     (void)state;
     sluice_model *model = open_auto(path, (sluice_options){0});
     sluice_session *session = prompted(model, 0), *loaded = new_session(cpu);
-    lose_device(model);
+    lose_card(model, 0);
     assert_ok(sluice_session_save(session, scratch_path("state"), NULL, &error), &error);
     assert_ok(sluice_session_load(loaded, scratch_path("state"), NULL, &error), &error);
     assert_like_fresh(loaded, cpu, 0);
@@ -209,7 +193,7 @@ static void a_move_that_is_cancelled_is_taken_up_again(void **state) {
     (void)state;
     sluice_model *model = open_auto(path, (sluice_options){0});
     sluice_session *session = prompted(model, 0);
-    lose_device(model);
+    lose_card(model, 0);
     const sluice_monitor monitors[] = {{NULL, cancel_loading, model}, {NULL, cancel_reading, model}};
     for (size_t i = 0; i < COUNT_OF(monitors); i++) {
         assert_false(sluice_session_feed(session, story_ids(0) + PROMPT, 1, NULL, &monitors[i], &error));
@@ -229,7 +213,7 @@ static void the_trunk_takes_its_room_from_the_same_budget(void **state) {
     (void)state;
     sluice_model *model = open_auto(wide_path, (sluice_options){.ram = GIB});
     uint64_t room = model->budget.room;
-    lose_device(model);
+    lose_card(model, 0);
     feed_story(new_session(model), 0, 1);
     assert_true(model->info.ram == GIB && model->budget.room <= room - head_bytes(model));
     close_on_the_cpu(model);
@@ -240,7 +224,7 @@ static void a_trunk_that_does_not_fit_is_an_error_with_the_sum(void **state) {
     sluice_model *model = open_auto(wide_path, (sluice_options){.ram = GIB});
     model->budget.ram -= model->budget.room - head_bytes(model) / 2;
     sluice_session *session = new_session(model);
-    lose_device(model);
+    lose_card(model, 0);
     for (int attempt = 0; attempt < 2; attempt++) {
         assert_fails(sluice_session_feed(session, story_ids(0), 1, NULL, NULL, &error), &error,
                      SLUICE_E_MEMORY, "The CPU cannot take over: needs ");
@@ -257,7 +241,7 @@ static void a_context_that_was_left_open_stays(void **state) {
     long_desc.context = 64 * KV_PAGE;
     sluice_model *model = open_auto(write_small_model("long.slab", &long_desc), (sluice_options){.ram = GIB});
     model->budget.ram -= model->budget.room - model->budget.full_session;
-    lose_device(model);
+    lose_card(model, 0);
     feed_story(new_session(model), 0, PROMPT);
     assert_true(model->info.context == long_desc.context && model->budget.full_session < model->budget.room);
     assert_int_equal(short_contexts, 1);
@@ -267,17 +251,17 @@ static void a_context_that_was_left_open_stays(void **state) {
 static void the_cpu_gets_the_pins_and_mirrors_that_were_asked_for(void **state) {
     (void)state;
     char mirror[512];
-    snprintf(mirror, sizeof mirror, "%s", write_model("mirror.slab"));
+    snprintf(mirror, sizeof mirror, "%s", write_f32_model("mirror.slab", &desc));
     sluice_options options = {.pin = 64 * KIB, .mirrors = &(const char *){mirror}, .mirror_count = 1};
     sluice_model *model = open_auto(path, options);
     sluice_session *session = prompted(model, 0);
     uint64_t locked = model->locked_trunk;
-    lose_device(model);
+    lose_card(model, 0);
     assert_ok(os_replace(mirror, scratch_path("elsewhere.slab"), &error), &error);
     memset(mirror, 0, sizeof mirror);
     assert_fails(sluice_session_feed(session, story_ids(0), 1, NULL, NULL, &error), &error,
                  SLUICE_E_NOT_FOUND, "mirror.slab");
-    write_model("mirror.slab");
+    write_f32_model("mirror.slab", &desc);
     assert_goes_on(session, 0, PROMPT);
     assert_true(model->locked_trunk >= locked && (model->locked_trunk == options.pin || !locked));
     close_on_the_cpu(model);
@@ -285,14 +269,14 @@ static void the_cpu_gets_the_pins_and_mirrors_that_were_asked_for(void **state) 
 
 static void a_damaged_trunk_is_not_taken_over(void **state) {
     (void)state;
-    const char *file = write_model("damaged.slab");
+    const char *file = write_f32_model("damaged.slab", &desc);
     sluice_model *model = open_auto(file, (sluice_options){0});
     sluice_session *session = prompted(model, 0);
     os_file *handle = os_open(file, OS_UPDATE, &error);
     uint64_t offset = container_tensor(model->file, NO_LAYER, ROLE_HEAD)->offset;
     assert_ok(handle && os_write(handle, offset, "oops", 4, &error), &error);
     os_close(handle);
-    lose_device(model);
+    lose_card(model, 0);
     assert_fails(sluice_session_feed(session, story_ids(0), 1, NULL, NULL, &error), &error, SLUICE_E_DAMAGED,
                  "The CPU cannot take over");
     sluice_model_close(model);
@@ -345,7 +329,7 @@ static void layers_of_one_kind_are_tried_once(void **state) {
         small_description(&desc, i ? 24 : 2, 2, 1);
         check_watch watch = {0};
         sluice_options options = {.context = 4, .monitor = {NULL, watch_check, &watch}};
-        sluice_model_close(open_auto(write_model(i ? "deep.slab" : "shallow.slab"), options));
+        sluice_model_close(open_auto(write_f32_model(i ? "deep.slab" : "shallow.slab", &desc), options));
         calls[i] = watch.calls;
     }
     assert_true(calls[0] > 0 && calls[0] == calls[1]);

@@ -60,10 +60,7 @@ static int set_up(void **state) {
     small_description(&desc, LAYERS, EXPERTS, TOP_K);
     desc.context = CONTEXT;
     desc.tied_head = true;
-    container_spec spec = small_spec(&desc);
-    spec.types = (container_types){WEIGHT_F32, WEIGHT_F32, .experts = {WEIGHT_F32, WEIGHT_F32, WEIGHT_F32}};
-    path = scratch_path("pc.slab");
-    write_random_container(path, &spec, 1);
+    path = write_f32_model("pc.slab", &desc);
     setenv("STANDIN_DEVICES", DEVICES, 1);
     cpu = open_test_model(path, (sluice_options){.kv = SLUICE_KV_F32, .threads = 1});
     return 0;

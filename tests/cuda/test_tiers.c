@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "runtime/gpu/state.h"
+#include "tests/support/gpu_rig.h"
 #include "tests/support/random_container.h"
 #include "tests/support/session_rig.h"
 
@@ -26,14 +27,6 @@ static sluice_model *open_model(sluice_options options) {
     return open_file(path, options);
 }
 
-static const char *write_model(const char *name, const model_desc *desc) {
-    container_spec spec = small_spec(desc);
-    spec.types = (container_types){WEIGHT_F32, WEIGHT_F32, .experts = {WEIGHT_F32, WEIGHT_F32, WEIGHT_F32}};
-    const char *file = scratch_path(name);
-    write_random_container(file, &spec, 1);
-    return file;
-}
-
 static int set_up(void **state) {
     (void)state;
     static model_desc desc;
@@ -41,7 +34,7 @@ static int set_up(void **state) {
     add_every_block(&desc);
     desc.context = CONTEXT;
     desc.layers[2].indexer.top_k = desc.layers[3].indexer.top_k = desc.layers[1].window = 40;
-    path = write_model("hybrid.slab", &desc);
+    path = write_f32_model("hybrid.slab", &desc);
     for (uint32_t i = 0; i < CONTEXT; i++)
         story[i] = (int32_t)((i * i * 31 + i / 7) % VOCAB);
     setenv("STANDIN_DEVICES", "1G,1G", 1);
@@ -207,7 +200,7 @@ static void a_full_card_still_takes_long_passes(void **state) {
     enum { MANY_LAYERS = 64 };
     static model_desc desc;
     small_description(&desc, MANY_LAYERS, 4, TOP_K);
-    sluice_model *model = open_file(write_model("deep.slab", &desc), (sluice_options){.vram = 4 * MIB});
+    sluice_model *model = open_file(write_f32_model("deep.slab", &desc), (sluice_options){.vram = 4 * MIB});
     assert_in_range(model->info.gpu_layers, MANY_LAYERS / 3, MANY_LAYERS - 1);
     uint64_t full_cache = copies_bytes(model->gpu, kv_blocks_in_use(model->cache.layout, desc.context, 128));
     assert_true(arena_allows(model->gpu, 128, full_cache,
@@ -310,7 +303,7 @@ static void graphs_of_many_rows_take_quantized_weights_and_an_f16_cache(void **s
         sluice_kv kv;
         double tolerance;
     } cases[] = {{write_small_model("quantized.slab", &desc), SLUICE_KV_F32, 0.03},
-                 {write_model("aligned.slab", &desc), SLUICE_KV_F16, 0.005}};
+                 {write_f32_model("aligned.slab", &desc), SLUICE_KV_F16, 0.005}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         sluice_model *reference = open_test_model(cases[i].file, (sluice_options){.kv = cases[i].kv});
         sluice_model *model = open_test_model(cases[i].file, (sluice_options){.kv = cases[i].kv, .gpu = "0"});
@@ -413,6 +406,20 @@ static void random_use_agrees_with_the_cpu(void **state) {
         sluice_model *model = open_model(settings[i]);
         assert_int_equal(exercise_sessions(model, (exercise_plan){cpu, TOLERANCE, .steps = 40, .seed = i}),
                          0);
+        sluice_model_close(model);
+    }
+}
+
+/* With too little VRAM and RAM, so that uploads and reads are in flight. */
+static void random_use_outlives_a_card(void **state) {
+    (void)state;
+    sluice_options options = {.gpu = "auto", .vram = least_vram(), .context = 300};
+    for (uint32_t waits = 7; waits < 200; waits = 4 * waits + 3) {
+        sluice_model *model = open_model(options);
+        model->budget.experts = 9 * container_totals_of(model->file).slab;
+        lose_card_at_wait(model, waits);
+        for (uint64_t seed = waits; model->gpu; seed++)
+            assert_int_equal(exercise_sessions(model, (exercise_plan){cpu, TOLERANCE, .steps = 15, seed}), 0);
         sluice_model_close(model);
     }
 }
@@ -612,9 +619,7 @@ static void a_card_that_is_lost_under_an_upload_fails_the_next_pass(void **state
         gpu_tier *gpu = session->model->gpu;
         leave_in_flight(session, 1);
         assert_ok(finish_queue(gpu, gpu->cards[1].device, QUEUE_TRANSFER, &error), &error);
-        gpu->api->start_recording(gpu->cards[1].device);
-        gpu->api->mark(gpu->cards[1].device, QUEUE_COMPUTE);
-        assert_null(gpu->api->end_recording(gpu->cards[1].device, &error));
+        lose_card(session->model, 1);
         if (i)
             SHRINKINGS[i - 1](session->model);
         uint32_t layers_run = 0;
@@ -651,7 +656,7 @@ static void prediction_layers_get_the_hidden_states_of_each_sequence(void **stat
     static model_desc desc;
     desc = *cpu->program->desc;
     add_prediction_layers(&desc);
-    const char *file = write_model("predicting.slab", &desc), *devices[] = {"off", "0"};
+    const char *file = write_f32_model("predicting.slab", &desc), *devices[] = {"off", "0"};
     sluice_session *sessions[2][2 * PREDICTING];
     for (size_t on = 0; on < 2; on++) {
         sluice_model *model =
@@ -696,6 +701,7 @@ int main(void) {
         cmocka_unit_test(an_idle_sequence_gives_its_room_back),
         cmocka_unit_test(a_prompt_pushes_out_idle_pages_before_experts),
         cmocka_unit_test(random_use_agrees_with_the_cpu),
+        cmocka_unit_test(random_use_outlives_a_card),
         WITH_LATE_COPIES(an_upload_outlasts_passes_and_is_used_once_done),
         WITH_LATE_COPIES(an_upload_from_pageable_memory_ends_with_its_pass),
         WITH_LATE_COPIES(a_prompt_waits_for_uploads),

@@ -6,6 +6,7 @@
 
 #include "runtime/gpu/state.h"
 #include "runtime/text/generation.h"
+#include "tests/support/gpu_rig.h"
 #include "tests/support/random_container.h"
 #include "tests/support/session_rig.h"
 
@@ -58,14 +59,6 @@ static void reopen(const char *devices) {
     open_gpu(devices);
 }
 
-/* A mark on a queue that is being recorded fails any device for good. */
-static void lose_device(void) {
-    gpu_device *device = first_device(model->gpu);
-    real->start_recording(device);
-    real->mark(device, QUEUE_COMPUTE);
-    assert_null(real->end_recording(device, &error));
-}
-
 static int set_up(void **state) {
     (void)state;
     static model_desc desc;
@@ -73,9 +66,7 @@ static int set_up(void **state) {
     add_every_block(&desc);
     desc.vocab = VOCAB;
     desc.context = CONTEXT;
-    container_spec spec = small_spec(&desc);
-    spec.types = (container_types){WEIGHT_F32, WEIGHT_F32, .experts = {WEIGHT_F32, WEIGHT_F32, WEIGHT_F32}};
-    write_random_container(path = scratch_path("wide.slab"), &spec, 1);
+    path = write_f32_model("wide.slab", &desc);
     assert_ok(text = sluice_text_open(path, &error), &error);
     cpu = open_test_model(path, (sluice_options){.kv = SLUICE_KV_F32, .threads = 1});
     open_gpu("0");
@@ -382,7 +373,7 @@ static void a_named_card_that_is_lost_with_a_row_is_an_error(void **state) {
     (void)state;
     for (size_t i = 0; i < COUNT_OF(USES); i++) {
         sluice_session *session = with_logits_on_the_card();
-        lose_device();
+        lose_card(model, 0);
         error.status = SLUICE_OK;
         assert_null(USES[i](session));
         assert_int_equal(error.status, USES[i] == ask_for_logits ? SLUICE_OK : SLUICE_E_DEVICE);
@@ -396,7 +387,7 @@ static void under_auto_the_cpu_computes_a_lost_row_again(void **state) {
     for (size_t i = 0; i < COUNT_OF(USES); i++) {
         reopen("auto");
         sluice_session *session = with_logits_on_the_card();
-        lose_device();
+        lose_card(model, 0);
         assert_ok(session = USES[i](session), &error);
         assert_null(model->gpu);
         assert_non_null(sluice_session_logits(session));
@@ -410,7 +401,7 @@ static void lose_device_among_drafts(size_t count) {
     if (count != 2)
         return;
     model->gpu->shared.lists[1].floor = INFINITY;
-    lose_device();
+    lose_card(model, 0);
 }
 
 static void a_reply_goes_on_when_a_drafts_row_is_lost(void **state) {
@@ -422,6 +413,26 @@ static void a_reply_goes_on_when_a_drafts_row_is_lost(void **state) {
     assert_null(model->gpu);
     assert_same_reply(&one, &wanted);
     assert_like_fresh(one.session, cpu, 0);
+    reopen("0");
+}
+
+/* One drafts well, one badly and one not at all, so the loss meets lists, rollbacks and plain rows. */
+static void replies_in_one_pass_go_on_wherever_the_card_is_lost(void **state) {
+    (void)state;
+    reply wanted[] = {on_the_cpu(0), on_the_cpu(1), on_the_cpu(2)};
+    for (uint32_t waits = 1; waits == 1 || !model->gpu; waits += 7) {
+        reply replies[] = {{.sampling = USUAL, .drafts = wanted[0].tokens},
+                           {.sampling = USUAL, .drafts = wanted[0].tokens},
+                           {.sampling = USUAL}};
+        reopen("auto");
+        lose_card_at_wait(model, waits);
+        generate(replies, COUNT_OF(replies), model, NULL);
+        for (size_t i = 0; i < COUNT_OF(replies); i++) {
+            assert_same_reply(&replies[i], &wanted[i]);
+            assert_non_null(sluice_session_logits(replies[i].session));
+            assert_like_fresh(replies[i].session, cpu, 1e-4);
+        }
+    }
     reopen("0");
 }
 
@@ -437,6 +448,7 @@ int main(void) {
         cmocka_unit_test(a_named_card_that_is_lost_with_a_row_is_an_error),
         cmocka_unit_test(under_auto_the_cpu_computes_a_lost_row_again),
         cmocka_unit_test(a_reply_goes_on_when_a_drafts_row_is_lost),
+        cmocka_unit_test(replies_in_one_pass_go_on_wherever_the_card_is_lost),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

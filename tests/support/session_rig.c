@@ -5,11 +5,20 @@
 #include "base/random.h"
 #include "tests/support/random_container.h"
 
-const char *write_small_model(const char *name, const model_desc *desc) {
-    container_spec spec = small_spec(desc);
+static const char *write_model(const char *name, container_spec spec) {
     const char *path = scratch_path(name);
     write_random_container(path, &spec, 1);
     return path;
+}
+
+const char *write_small_model(const char *name, const model_desc *desc) {
+    return write_model(name, small_spec(desc));
+}
+
+const char *write_f32_model(const char *name, const model_desc *desc) {
+    container_spec spec = small_spec(desc);
+    spec.types = (container_types){WEIGHT_F32, WEIGHT_F32, .experts = {WEIGHT_F32, WEIGHT_F32, WEIGHT_F32}};
+    return write_model(name, spec);
 }
 
 static sluice_model *open_layers(const char *path, sluice_options options, bool with_prediction) {
@@ -56,14 +65,15 @@ const int32_t *story_ids(uint32_t story) {
 
 void feed_story(sluice_session *session, uint32_t story, uint32_t count) {
     sluice_error error;
-    assert_ok(sluice_session_feed(session, story_ids(story) + session->kv.length, count, NULL, NULL, &error),
-              &error);
+    assert_ok(
+        sluice_session_feed(session, story_ids(story) + session_length(session), count, NULL, NULL, &error),
+        &error);
 }
 
 void assert_like_fresh(sluice_session *session, sluice_model *reference, double tolerance) {
     sluice_error error;
     sluice_session *fresh = new_session(reference);
-    assert_ok(sluice_session_feed(fresh, session->ids, session->kv.length, NULL, NULL, &error), &error);
+    assert_ok(sluice_session_feed(fresh, session->ids, session_length(session), NULL, NULL, &error), &error);
     const float *logits = sluice_session_logits(session), *expected = sluice_session_logits(fresh);
     assert_non_null(logits);
     double difference = 0, length = 0;
@@ -72,7 +82,8 @@ void assert_like_fresh(sluice_session *session, sluice_model *reference, double 
         length += pow(expected[i], 2);
     }
     if (!(sqrt(difference / length) <= tolerance))
-        fail_msg("after %u tokens, the logits are off by %g", session->kv.length, sqrt(difference / length));
+        fail_msg("after %u tokens, the logits are off by %g", session_length(session),
+                 sqrt(difference / length));
     sluice_session_free(fresh);
 }
 
@@ -93,7 +104,7 @@ static uint32_t pick(exercise *work, uint32_t limit) {
 }
 
 static uint32_t room_in(const sluice_session *session) {
-    return session->model->info.context - session->kv.length;
+    return session->model->info.context - session_length(session);
 }
 
 static void check(const exercise *work, sluice_session *session) {
@@ -109,14 +120,14 @@ static bool feed_all(exercise *work, sluice_phase phase, uint32_t most) {
         if (!session || !room_in(session) || pick(work, 4) == 0)
             continue;
         uint32_t tokens = 1 + pick(work, (uint32_t)min_u64(most, room_in(session)));
-        feeds[count++] = (sluice_feed){session, story_ids(pick(work, STORIES)) + session->kv.length, tokens,
-                                       .rollback = phase == SLUICE_PHASE_DECODE ? tokens - 1 : 0};
+        feeds[count++] = (sluice_feed){session, story_ids(pick(work, STORIES)) + session_length(session),
+                                       tokens, .rollback = phase == SLUICE_PHASE_DECODE ? tokens - 1 : 0};
     }
     if (!sluice_sessions_feed(feeds, count, phase, NULL, &work->error))
         return false;
     for (const sluice_feed *feed = feeds; feed < feeds + count; feed++) {
         check(work, feed->session);
-        uint32_t kept = feed->session->kv.length - pick(work, feed->rollback + 1);
+        uint32_t kept = session_length(feed->session) - pick(work, feed->rollback + 1);
         if (!sluice_session_truncate(feed->session, kept, &work->error))
             return false;
     }
@@ -125,7 +136,7 @@ static bool feed_all(exercise *work, sluice_phase phase, uint32_t most) {
 
 static bool prefill_with_another_end(exercise *work, sluice_session *session) {
     static int32_t ids[STORY_LENGTH];
-    uint32_t kept = session->kv.length - pick(work, (uint32_t)min_u64(session->kv.length, 40) + 1);
+    uint32_t kept = session_length(session) - pick(work, (uint32_t)min_u64(session_length(session), 40) + 1);
     uint32_t count = (uint32_t)min_u64(kept + 1 + pick(work, 30), work->model->info.context);
     memcpy(ids, story_ids(pick(work, STORIES)), count * sizeof *ids);
     memcpy(ids, session->ids, kept * sizeof *ids);
@@ -158,7 +169,7 @@ static bool take_step(exercise *work) {
     case 1:
         return feed_all(work, SLUICE_PHASE_PREFILL, work->model->info.context / 3);
     case 2:
-        return sluice_session_truncate(session, pick(work, session->kv.length + 1), &work->error);
+        return sluice_session_truncate(session, pick(work, session_length(session) + 1), &work->error);
     case 3:
         return prefill_with_another_end(work, session);
     case 4:

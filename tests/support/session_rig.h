@@ -6,6 +6,8 @@
 
 /* Writes a container of random weights into the scratch folder, and returns its path. */
 const char *write_small_model(const char *name, const model_desc *desc);
+/* The same with f32 weights, on which a GPU agrees closely with the CPU. */
+const char *write_f32_model(const char *name, const model_desc *desc);
 
 /* Without heat, and on the CPU unless the options name a GPU. */
 sluice_model *open_test_model(const char *path, sluice_options options);
