@@ -105,6 +105,13 @@ static bool layers_fit(gpu_tier *gpu, uint32_t layers) {
     return sum_of(parts) <= bytes;
 }
 
+/* The check runs on the host while the arena is held. It takes most with every layer, and room to spare. */
+static bool measure_largest_check(gpu_tier *gpu, uint32_t layers, sluice_error *error) {
+    place_layers(gpu, layers);
+    gpu->cards[0].arena_bytes = UINT64_MAX;
+    return check_measure(gpu, error);
+}
+
 /* An integrated GPU has only what the host can do without, which falls with each layer that stays there. */
 static uint32_t layers_in_shared_ram(gpu_tier *gpu, uint32_t layers) {
     card *first = &gpu->cards[0];
@@ -164,6 +171,8 @@ bool arena_divide(gpu_tier *gpu, sluice_error *error) {
     if (!supported.layers)
         return fail(error, SLUICE_E_DEVICE, "the GPU lacks %s of this model's %s; use --gpu off",
                     supported.lack, supported.of_head ? "head" : "first layer");
+    if (first->facts.is_integrated && !measure_largest_check(gpu, supported.layers, error))
+        return false;
     uint32_t layers =
         first->facts.is_integrated ? layers_in_shared_ram(gpu, supported.layers) : supported.layers;
     if (!allocate(gpu, first, useful_bytes(gpu, layers), error) || !fit_layers(gpu, &supported, error))

@@ -14,7 +14,8 @@ enum { GPU_NAMES_BYTES = 256 };
 typedef struct {
     const char *devices; /* as sluice_options.gpu, but not "off" */
     uint64_t vram;
-    uint64_t shared_ram; /* what --ram has for the trunk, the driver and an integrated GPU */
+    uint64_t shared_ram;  /* what --ram has for the trunk, the driver and an integrated GPU */
+    uint64_t session_ram; /* what it keeps for a session besides, which the check may borrow */
     uint32_t context;
     const sluice_monitor *monitor; /* outlives the tier */
     /* Divides the cards' memory without taking it, so the tier cannot start. Under `auto`, a `vram` that no

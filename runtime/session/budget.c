@@ -111,24 +111,23 @@ static uint64_t program_bytes(const budget_request *request, uint32_t threads) {
            request->totals.slab_count * BYTES_PER_SLAB + request->gpu.host_bytes;
 }
 
-static uint64_t shared_ram(cpu_executor *cpu, const budget_request *request, const sluice_options *options,
-                           const memory_budget *budget) {
+static uint64_t session_ram(cpu_executor *cpu, const budget_request *request, uint32_t context) {
     pipeline on_cpu = {.program = cpu->program};
     pipeline_add(&on_cpu, &CPU_EXECUTOR, cpu, cpu->program->layer_count);
-    uint32_t context = budget->context;
-    uint64_t slots = min_u64((uint64_t)HOST_LAYERS * cpu->program->max_top_k, request->totals.slab_count);
-    uint64_t host = program_bytes(request, budget->threads) + options->reserved +
-                    sessions_bytes(&on_cpu, request, context, context) +
-                    pass_bytes(&on_cpu, (batch_size){(uint32_t)min_u64(HOST_ROWS, context), context}) +
-                    slots * request->totals.slab;
-    return saturating_sub(budget->ram, host);
+    return sessions_bytes(&on_cpu, request, context, context) +
+           pass_bytes(&on_cpu, (batch_size){(uint32_t)min_u64(HOST_ROWS, context), context});
 }
 
 gpu_options budget_gpu_options(cpu_executor *cpu, const budget_request *request,
                                const sluice_options *options, const memory_budget *budget) {
+    uint64_t session = session_ram(cpu, request, budget->context);
+    uint64_t slots = min_u64((uint64_t)HOST_LAYERS * cpu->program->max_top_k, request->totals.slab_count);
+    uint64_t host =
+        program_bytes(request, budget->threads) + options->reserved + session + slots * request->totals.slab;
     return (gpu_options){.devices = options->gpu,
                          .vram = options->vram,
-                         .shared_ram = shared_ram(cpu, request, options, budget),
+                         .shared_ram = saturating_sub(budget->ram, host),
+                         .session_ram = session,
                          .context = budget->context};
 }
 

@@ -1,5 +1,7 @@
 """`plan` divides memory as a run does, whether the card is present or only described."""
 
+import json
+
 import pytest
 from support import backends, models
 
@@ -60,3 +62,16 @@ def test_vram_is_predicted_to_hold_the_experts_that_were_hottest(gpu, tmp_path):
     plan = gpu.json(*command, "--vram", vram, env=env)
     assert plan["hit_rate_learned"] and plan["gpu"]["slots"] == 14
     assert plan["gpu"]["hit_rate"] == pytest.approx(sum(heat[:14]) / sum(heat))
+
+
+def test_an_integrated_gpu_leaves_the_host_room_for_the_check(gpu, tmp_path):
+    """With a large vocabulary and a short context, the check needs more than a session does."""
+    config, env = tmp_path / "config.json", {"STANDIN_DEVICES": "8G:90:integrated"}
+    config.write_text(json.dumps(models.config("llama") | {"vocab_size": 152_000}))
+    command = ("plan", config, "--ctx", 16, "--threads", 1, *RATES, "--json")
+    roomy = json.loads(gpu(*command, "--ram", "1G", env=env).stdout)
+    enough = roomy["ram"] - roomy["unused_bytes"]
+    for ram in range(enough - (8 << 20), enough + (16 << 20), 2 << 20):
+        done = gpu(*command, "--ram", ram, env=env, status=None)
+        assert "+ integrated GPU" not in done.stderr
+    assert json.loads(done.stdout)["gpu"]["layers"] == roomy["gpu"]["layers"]
