@@ -189,6 +189,16 @@ bool os_replace(const char *from, const char *to, sluice_error *error) {
     return !code || fail_system(error, code, "cannot rename %s to %s", from, to);
 }
 
+bool os_rename_new(const char *from, const char *to, bool *taken, sluice_error *error) {
+    int code = system_rename_new(from, to, taken);
+    /* A link that leads nowhere passes for a free name in every earlier check, so it does here. */
+    if (*taken && os_path_kind(to) == OS_MISSING) {
+        *taken = false;
+        return os_replace(from, to, error);
+    }
+    return !code || fail_system(error, code, "cannot rename %s to %s", from, to);
+}
+
 bool os_make_folders(const char *path, sluice_error *error) {
     int code = system_make_folder(path);
     if (code && system_meaning(code) == CODE_MISSING) {

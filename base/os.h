@@ -85,6 +85,8 @@ uint64_t os_cached_bytes(os_file *file, uint64_t offset, uint64_t size);
 
 /* Renames `from` over `to`, a file or an empty place, atomically and durably. Close `from` first. */
 bool os_replace(const char *from, const char *to, sluice_error *error);
+/* The same, but if anything is at `to` it changes nothing, sets `taken` and fails. */
+bool os_rename_new(const char *from, const char *to, bool *taken, sluice_error *error);
 /* Makes the names that were added to it or removed outlast a power cut. */
 bool os_sync_folder(const char *path, sluice_error *error);
 /* A file or an empty folder. One that is already gone is no failure. */

@@ -153,14 +153,43 @@ bool draft_open(file_draft *draft, const char *path, sluice_error *error) {
     return fail(error, problem.status, "%s", problem.message);
 }
 
-bool draft_close(file_draft *draft, bool is_whole, sluice_error *error) {
+static bool sync_and_close(const file_draft *draft, bool is_whole, sluice_error *error) {
     bool ok = is_whole && os_sync(draft->file, error);
     os_close(draft->file);
-    ok = ok && os_replace(draft->partial, draft->path, error);
-    if (!ok)
+    return ok;
+}
+
+static bool end_draft(const file_draft *draft, bool ok) {
+    if (!ok && !draft->set_aside)
         os_remove(draft->partial, NULL);
     free(draft->partial);
     return ok;
+}
+
+bool draft_close(file_draft *draft, bool is_whole, sluice_error *error) {
+    return end_draft(draft, sync_and_close(draft, is_whole, error) &&
+                                os_replace(draft->partial, draft->path, error));
+}
+
+static bool rename_guarded(file_draft *draft, replacement_rule *may_replace, sluice_error *error) {
+    bool taken;
+    if (os_rename_new(draft->partial, draft->path, &taken, error))
+        return true;
+    if (!taken)
+        return false;
+    sluice_error objection = {.status = SLUICE_E_IO};
+    if (may_replace && may_replace(draft->path, &objection))
+        return os_replace(draft->partial, draft->path, error);
+    draft->set_aside = true;
+    return fail(error, objection.status,
+                "%s appeared in the meantime, and is kept; the finished file is %s, so rename that",
+                draft->path, draft->partial);
+}
+
+bool draft_close_guarded(file_draft *draft, bool is_whole, replacement_rule *may_replace,
+                         sluice_error *error) {
+    return end_draft(draft,
+                     sync_and_close(draft, is_whole, error) && rename_guarded(draft, may_replace, error));
 }
 
 bool file_write_atomically(const char *path, const void *data, size_t size, sluice_error *error) {

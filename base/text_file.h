@@ -25,12 +25,22 @@ typedef struct {
     os_file *file;
     const char *path;
     char *partial;
+    bool set_aside; /* see draft_close_guarded */
 } file_draft;
 
 bool draft_open(file_draft *draft, const char *path, sluice_error *error);
 /* Follows a draft_open that succeeded. Syncs and renames the file if `is_whole`; on any failure, removes
  * it. */
 bool draft_close(file_draft *draft, bool is_whole, sluice_error *error);
+
+/* Whether the file at `path` may be replaced. If not, it fails with the reason. */
+typedef bool replacement_rule(const char *path, sluice_error *error);
+
+/* The same for a command that does not replace just any file: one may have appeared since it first looked. If
+ * the rule protects that file, the whole draft stays as PATH.partial, and this sets `set_aside` and fails. A
+ * NULL rule protects every file. */
+bool draft_close_guarded(file_draft *draft, bool is_whole, replacement_rule *may_replace,
+                         sluice_error *error);
 
 /* Opens a draft, writes the data and closes it. */
 bool file_write_atomically(const char *path, const void *data, size_t size, sluice_error *error);

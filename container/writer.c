@@ -205,5 +205,5 @@ bool writer_finish(container_writer *writer, const char *path, sluice_error *err
         return false;
     os_close(writer->file);
     writer->file = NULL;
-    return os_replace(writer->partial_path, path, error);
+    return !path || os_replace(writer->partial_path, path, error);
 }

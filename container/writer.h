@@ -58,7 +58,8 @@ bool writer_put(container_writer *writer, size_t index, const void *bytes, size_
 /* Makes all that was put before the call survive a power cut. May overlap with writer_put(). */
 bool writer_sync(container_writer *writer, sluice_error *error);
 
-/* Writes the tables and then the superblock, syncs, and renames the file to `path`, replacing any. */
+/* Writes the tables and then the superblock, syncs, and renames the file to `path`, replacing any. If `path`
+ * is NULL, the renaming is left to the caller. */
 bool writer_finish(container_writer *writer, const char *path, sluice_error *error);
 
 #endif

@@ -170,7 +170,7 @@ static bool fill(job *self, const pipeline *plan, output *destination, sluice_er
         !origin_check_unchanged(self->inputs, error))
         return false;
     report_losses(&self->report, plan->writer, destination);
-    return output_finish(destination, error);
+    return output_finish(destination, self->options.force, error);
 }
 
 static bool write_planned(job *self, const pipeline *plan, sluice_error *error) {

@@ -17,6 +17,7 @@ struct output {
     size_t piece_count;
     journal *journal;
     bool begun, complete;
+    bool set_aside; /* the partial file is whole, but its name was taken */
 
     os_mutex *lock;                 /* guards all below */
     journal_entry *entries;         /* of finished pieces, in the order in which they finished */
@@ -188,9 +189,26 @@ bool output_record(output *self, size_t index, quantize_loss loss, sluice_error 
     return !due || commit(self, end, error);
 }
 
-bool output_finish(output *self, sluice_error *error) {
+static bool take_free_name(output *self, sluice_error *error) {
+    if (os_rename_new(self->partial_path, self->path, &self->set_aside, error))
+        return true;
+    if (!self->set_aside)
+        return false;
+    /* With every piece in the journal, a second attempt only renames. The file is whole either way. */
+    sluice_error ignored;
+    journal_append(self->journal, self->entries + self->committed, self->finished - self->committed,
+                   &ignored);
+    return fail(
+        error, SLUICE_E_IO,
+        "%s appeared during the conversion, and is kept; the finished container is %s, so rename that, "
+        "or run the same command with --force",
+        self->path, self->partial_path);
+}
+
+bool output_finish(output *self, bool force, sluice_error *error) {
     self->committing = true; /* finishing syncs, too */
-    self->complete = writer_finish(self->writer, self->path, error);
+    self->complete = force ? writer_finish(self->writer, self->path, error)
+                           : writer_finish(self->writer, NULL, error) && take_free_name(self, error);
     return self->complete;
 }
 
@@ -219,7 +237,7 @@ static void tidy_up(output *self) {
 void output_close(output *self) {
     if (!self)
         return;
-    if (self->begun)
+    if (self->begun && !self->set_aside)
         tidy_up(self);
     journal_close(self->journal);
     os_mutex_free(self->lock);

@@ -31,7 +31,8 @@ const quantize_loss *output_finished(const output *self, size_t index);
 /* Call after a piece's last writer_put(). Now and then it syncs the file and the journal. Thread-safe. */
 bool output_record(output *self, size_t index, quantize_loss loss, sluice_error *error);
 
-bool output_finish(output *self, sluice_error *error);
+/* Without `force`, a file that has appeared under the output's name is kept, and so is the finished work. */
+bool output_finish(output *self, bool force, sluice_error *error);
 /* Makes output_close() delete the partial file, for failures that resuming would only repeat. */
 void output_abandon(output *self);
 

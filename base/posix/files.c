@@ -158,12 +158,36 @@ bool os_sync_folder(const char *path, sluice_error *error) {
     return !code || fail_system(error, code, "cannot flush the folder %s", path);
 }
 
-int system_replace(const char *from, const char *to) {
+static int rename_durably(int (*move)(const char *, const char *), const char *from, const char *to) {
     char *folder = path_folder(to);
     if (!folder)
         return ENOMEM;
-    int code = rename(from, to) < 0 ? errno : sync_folder(folder);
+    int code = move(from, to) < 0 ? errno : sync_folder(folder);
     free(folder);
+    return code;
+}
+
+int system_replace(const char *from, const char *to) {
+    return rename_durably(rename, from, to);
+}
+
+/* NFS and many FUSE file systems cannot rename without replacing, and a sandbox may forbid the call. There,
+ * looking first leaves a gap of microseconds. */
+static int rename_new(const char *from, const char *to) {
+    if (posix_rename_new(from, to) == 0)
+        return 0;
+    if (system_meaning(errno) != CODE_INVALID && errno != ENOSYS && errno != EPERM)
+        return -1;
+    struct stat status;
+    if (lstat(to, &status) < 0)
+        return rename(from, to);
+    errno = EEXIST;
+    return -1;
+}
+
+int system_rename_new(const char *from, const char *to, bool *taken) {
+    int code = rename_durably(rename_new, from, to);
+    *taken = code == EEXIST;
     return code;
 }
 

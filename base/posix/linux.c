@@ -23,6 +23,11 @@
 const char posix_cache_in_home[] = ".cache";
 const char posix_library_ending[] = ".so";
 
+int posix_rename_new(const char *from, const char *to) {
+    enum { NO_REPLACE = 1 }; /* RENAME_NOREPLACE: some C libraries lack it, and renameat2 too */
+    return (int)syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, NO_REPLACE);
+}
+
 int posix_bypass_cache(int fd) {
     return fcntl(fd, F_SETFL, O_DIRECT);
 }

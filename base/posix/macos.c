@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/sysctl.h>
 #include <unistd.h>
@@ -22,6 +23,10 @@ int posix_bypass_cache(int fd) {
 int system_claim_space(os_file *file, uint64_t size) {
     fstore_t claim = {F_ALLOCATEALL, F_PEOFPOSMODE, 0, (off_t)saturating_sub(size, os_file_size(file)), 0};
     return fcntl(descriptor(file), F_PREALLOCATE, &claim) < 0 ? errno : 0;
+}
+
+int posix_rename_new(const char *from, const char *to) {
+    return renamex_np(from, to, RENAME_EXCL);
 }
 
 /* Plain fsync does not flush the drive's cache, but some file systems support nothing stronger. */

@@ -19,6 +19,8 @@ static inline struct timespec timespec_from_ns(uint64_t nanoseconds) {
 int posix_bypass_cache(int fd);
 /* Flushes to the medium, through the drive's own cache. */
 int posix_sync(int fd);
+/* Fails with EEXIST if `to` exists. Not every file system can do it. */
+int posix_rename_new(const char *from, const char *to);
 
 struct timespec posix_modified(const struct stat *status);
 struct timespec posix_changed(const struct stat *status);

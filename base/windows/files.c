@@ -179,20 +179,30 @@ bool os_path_info(const char *path, os_info *info) {
 }
 
 /* A virus scanner or an indexer often holds a new file for a moment. */
-static int move_patiently(const wchar_t *from, const wchar_t *to) {
+static int move_patiently(const wchar_t *from, const wchar_t *to, DWORD flags) {
     for (DWORD pause_ms = 1;; pause_ms *= 2) {
-        int code = code_of(MoveFileExW(from, to, MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH));
+        int code = code_of(MoveFileExW(from, to, flags | MOVEFILE_WRITE_THROUGH));
         if ((code != ERROR_ACCESS_DENIED && code != ERROR_SHARING_VIOLATION) || pause_ms > 500)
             return code;
         Sleep(pause_ms);
     }
 }
 
-int system_replace(const char *from, const char *to) {
+static int move(const char *from, const char *to, DWORD flags) {
     wchar_t *wide_from = wide_path(from), *wide_to = wide_from ? wide_path(to) : NULL;
-    int code = wide_to ? move_patiently(wide_from, wide_to) : last_code();
+    int code = wide_to ? move_patiently(wide_from, wide_to, flags) : last_code();
     free(wide_from);
     free(wide_to);
+    return code;
+}
+
+int system_replace(const char *from, const char *to) {
+    return move(from, to, MOVEFILE_REPLACE_EXISTING);
+}
+
+int system_rename_new(const char *from, const char *to, bool *taken) {
+    int code = move(from, to, 0);
+    *taken = code == ERROR_ALREADY_EXISTS || code == ERROR_FILE_EXISTS;
     return code;
 }
 

@@ -6,9 +6,7 @@
 
 #include "base/json.h"
 #include "base/os.h"
-#include "base/path.h"
 #include "base/size.h"
-#include "base/text_file.h"
 #include "convert/export/shards.h"
 #include "convert/family/recipe.h"
 
@@ -83,16 +81,15 @@ static bool prepare_folder(const char *folder, uint64_t bytes, sluice_error *err
     return true;
 }
 
-static bool write_file(const char *folder, const char *name, const char *data, size_t size,
+static bool write_file(export_folder *folder, const char *name, const char *data, size_t size,
                        sluice_error *error) {
-    char *path = path_join(folder, name);
-    bool ok = path ? file_write_atomically(path, data, size, error) : fail_memory(error);
-    free(path);
-    return ok;
+    file_draft draft;
+    return export_file_open(folder, name, &draft, error) &&
+           export_file_close(folder, &draft, os_write(draft.file, 0, data, size, error), error);
 }
 
 /* Releases `value`, which is NULL if memory ran out. */
-static bool write_json(const char *folder, const char *name, json_t *value, sluice_error *error) {
+static bool write_json(export_folder *folder, const char *name, json_t *value, sluice_error *error) {
     byte_buffer text = {0};
     json_append(&text, value, JSON_INDENT(2));
     buffer_append_byte(&text, '\n');
@@ -102,7 +99,7 @@ static bool write_json(const char *folder, const char *name, json_t *value, slui
     return ok;
 }
 
-static bool write_side_files(const export_job *job, sluice_error *error) {
+static bool write_side_files(const export_job *job, export_folder *folder, sluice_error *error) {
     for (size_t i = 0; i < COUNT_OF(SIDE_FILES); i++) {
         if (!container_has_section(job->file, SIDE_FILES[i].section))
             continue;
@@ -110,7 +107,7 @@ static bool write_side_files(const export_job *job, sluice_error *error) {
         char *data = container_section(job->file, SIDE_FILES[i].section, MAX_SECTION_BYTES, &size, error);
         bool tiktoken = data && SIDE_FILES[i].section == SECTION_TOKENIZER && !memchr(data, '{', size);
         bool ok =
-            data && write_file(job->folder, tiktoken ? TIKTOKEN_NAME : SIDE_FILES[i].name, data, size, error);
+            data && write_file(folder, tiktoken ? TIKTOKEN_NAME : SIDE_FILES[i].name, data, size, error);
         free(data);
         if (!ok)
             return false;
@@ -158,24 +155,6 @@ static json_t *make_config(const export_job *job) {
     return config;
 }
 
-static void remove_file(const char *folder, const char *name) {
-    sluice_error ignored;
-    char *path = path_join(folder, name);
-    if (path)
-        os_remove(path, &ignored);
-    free(path);
-}
-
-static void remove_output(const export_job *job) {
-    for (uint32_t shard = 0; shard < job->plan.shard_count; shard++)
-        remove_file(job->folder, export_shard_name(&job->plan, shard).text);
-    for (size_t i = 0; i < COUNT_OF(SIDE_FILES); i++)
-        remove_file(job->folder, SIDE_FILES[i].name);
-    remove_file(job->folder, TIKTOKEN_NAME);
-    remove_file(job->folder, INDEX_NAME);
-    remove_file(job->folder, CONFIG_NAME);
-}
-
 /* The config comes last, so that what a crash leaves behind does not load. */
 static bool write_output(const export_job *job, const sluice_monitor *monitor, sluice_error *error) {
     size_t count;
@@ -183,13 +162,12 @@ static bool write_output(const export_job *job, const sluice_monitor *monitor, s
     if (pieces[count - 1].kind == PIECE_SPARE)
         note(monitor,
              "leaving out the multi-token prediction layers, which this container holds only as spares");
-    if (export_write_shards(job->file, &job->plan, job->folder, monitor, error) &&
-        container_recheck_trunk(job->file, error) && write_side_files(job, error) &&
-        write_json(job->folder, INDEX_NAME, make_index(&job->plan), error) &&
-        write_json(job->folder, CONFIG_NAME, make_config(job), error))
-        return true;
-    remove_output(job);
-    return false;
+    export_folder folder = {.path = job->folder};
+    bool is_whole = export_write_shards(job->file, &job->plan, &folder, monitor, error) &&
+                    container_recheck_trunk(job->file, error) && write_side_files(job, &folder, error) &&
+                    write_json(&folder, INDEX_NAME, make_index(&job->plan), error) &&
+                    write_json(&folder, CONFIG_NAME, make_config(job), error);
+    return export_folder_close(&folder, is_whole, error);
 }
 
 bool sluice_export(const char *path, const char *folder, const sluice_monitor *monitor, sluice_error *error) {

@@ -4,7 +4,6 @@
 
 #include "base/json.h"
 #include "base/os.h"
-#include "base/path.h"
 
 enum { WINDOW_VALUES = 1 << 24, HEADER_SIZE_BYTES = 8 };
 
@@ -139,11 +138,8 @@ static void append_header(byte_buffer *header, const export_tensor *first, const
         header->data[i] = (char)((uint64_t)(header->size - HEADER_SIZE_BYTES) >> 8 * i);
 }
 
-static bool write_shard(exporter *self, const char *path, const export_tensor *first,
-                        const export_tensor *end, sluice_error *error) {
-    os_file *out = os_open(path, OS_CREATE, error);
-    if (!out)
-        return false;
+static bool write_shard(exporter *self, os_file *out, const export_tensor *first, const export_tensor *end,
+                        sluice_error *error) {
     byte_buffer header = {0};
     append_header(&header, first, end);
     uint64_t offset = header.size;
@@ -151,8 +147,6 @@ static bool write_shard(exporter *self, const char *path, const export_tensor *f
     buffer_free(&header);
     for (const export_tensor *tensor = first; ok && tensor < end; tensor++)
         ok = write_tensor(self, tensor, out, &offset, error);
-    ok = ok && os_sync(out, error);
-    os_close(out);
     return ok;
 }
 
@@ -170,7 +164,7 @@ static bool allocate_buffers(exporter *self, const export_plan *plan, sluice_err
     return (self->window && self->row && self->slab) || fail_memory(error);
 }
 
-bool export_write_shards(const container *file, const export_plan *plan, const char *folder,
+bool export_write_shards(const container *file, const export_plan *plan, export_folder *folder,
                          const sluice_monitor *monitor, sluice_error *error) {
     exporter self = {.file = file, .monitor = monitor, .total = plan->bytes};
     bool ok = allocate_buffers(&self, plan, error);
@@ -179,9 +173,9 @@ bool export_write_shards(const container *file, const export_plan *plan, const c
         const export_tensor *first = end;
         while (end < plan->tensors + plan->tensor_count && end->shard == shard)
             end++;
-        char *path = path_join(folder, export_shard_name(plan, shard).text);
-        ok = path ? write_shard(&self, path, first, end, error) : fail_memory(error);
-        free(path);
+        file_draft draft;
+        ok = export_file_open(folder, export_shard_name(plan, shard).text, &draft, error) &&
+             export_file_close(folder, &draft, write_shard(&self, draft.file, first, end, error), error);
     }
     free(self.window);
     free(self.row);

@@ -151,7 +151,10 @@ static bool write_file(const calibrating *work, const char *path, sluice_error *
     if (!calibration_parse(work->file, bytes, &work->desc, &facts, error))
         return fail(error, SLUICE_E_DAMAGED,
                     "%s: the activations overflowed; try --kv f32, or convert with a wider type", path);
-    return file_write_atomically(work->request->output, work->file, bytes, error);
+    file_draft draft;
+    return draft_open(&draft, work->request->output, error) &&
+           draft_close_guarded(&draft, os_write(draft.file, 0, work->file, bytes, error), check_output,
+                               error);
 }
 
 static sluice_calibration_report report_of(const calibrating *work) {

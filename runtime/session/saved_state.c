@@ -149,7 +149,8 @@ static bool save(sluice_session *session, const char *path, const char *attachme
     file_draft draft;
     return session_settle_logits(session, error) && session_recover(session, NULL, error) &&
            draft_open(&draft, path, error) &&
-           draft_close(&draft, write_session(session, draft.file, attachment, error), error);
+           draft_close_guarded(&draft, write_session(session, draft.file, attachment, error), may_overwrite,
+                               error);
 }
 
 bool sluice_session_save(sluice_session *session, const char *path, const char *attachment,

@@ -120,6 +120,14 @@ WRAPPER(int, rename, const char *from, const char *to) {
     return __real_rename(from, to);
 }
 
+WRAPPER(int, posix_rename_new, const char *from, const char *to) {
+    int result = __real_posix_rename_new(from, to);
+    if (drive.recording && result == 0)
+        record(
+            (event){.kind = RENAME, .file = file_at(from), .name = name_of(to), .old_name = name_of(from)});
+    return result;
+}
+
 WRAPPER(int, remove, const char *path) {
     if (drive.recording)
         record((event){.kind = UNLINK, .name = name_of(path)});

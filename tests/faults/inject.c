@@ -231,6 +231,10 @@ WRAPPER(int, rename, const char *from, const char *to) {
     return strikes(CALL_RENAME) ? fail_with(EIO) : __real_rename(from, to);
 }
 
+WRAPPER(int, posix_rename_new, const char *from, const char *to) {
+    return strikes(CALL_RENAME) ? fail_with(EIO) : __real_posix_rename_new(from, to);
+}
+
 /* ---- Hangs ---- */
 
 /* Counts its own sleeps, so that a suspended process is not taken for a hung one. */

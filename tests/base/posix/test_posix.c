@@ -1,6 +1,7 @@
 /* What only a POSIX system can show: signals, limits, pipes and the page cache. */
 #include "tests/support/test.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -125,6 +126,29 @@ static void the_page_cache_is_counted(void **state) {
     os_close(file);
 }
 
+static bool is_like_nfs;
+
+WRAPPER(int, posix_rename_new, const char *from, const char *to) {
+    errno = EINVAL;
+    return is_like_nfs ? -1 : __real_posix_rename_new(from, to);
+}
+
+static void renaming_to_a_new_name_replaces_only_a_dead_link(void **state) {
+    (void)state;
+    for (int round = 0; round < 2; round++) {
+        is_like_nfs = round;
+        const char *from = scratch_text("from", "ours"), *to = scratch_text("to", "");
+        bool taken;
+        os_info info;
+        assert_false(os_rename_new(from, to, &taken, &error));
+        assert_true(taken && os_path_info(to, &info) && info.size == 0);
+        assert_true(unlink(to) == 0 && symlink("nowhere", to) == 0);
+        assert_ok(os_rename_new(from, to, &taken, &error), &error);
+        assert_ok(os_rename_new(to, from, &taken, &error), &error);
+        assert_true(!taken && os_path_info(from, &info) && info.size == 4 && os_path_kind(to) == OS_MISSING);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_truncated_mapping_is_an_error_not_a_crash),
@@ -132,6 +156,7 @@ int main(void) {
         cmocka_unit_test(a_refused_lock_gives_the_limit_and_the_remedy),
         cmocka_unit_test(a_pipe_is_read_as_text_but_is_no_file),
         cmocka_unit_test(the_page_cache_is_counted),
+        cmocka_unit_test(renaming_to_a_new_name_replaces_only_a_dead_link),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
