@@ -6,82 +6,19 @@
 
 #include "base/buffer.h"
 #include "base/checked.h"
-#include "base/text_file.h"
 
 enum {
-    MAX_TOKEN_BYTES = 8192,
     MAX_REDIRECTS = 10,
+    MAX_TOKEN_CHANGES = 2,    /* for one request: to a newer token, and to none */
     MAX_FAILURES = 16,        /* in a row with no byte gained: about five minutes */
     MAX_OPENING_FAILURES = 3, /* while the hub has never answered */
+    MAX_ADDRESS_FAILURES = 3, /* in a row, before the hub is asked for another address */
     MAX_WAIT_SECONDS = 330,   /* the hub counts requests over five minutes */
 };
 
+#define POLL_SECONDS 0.02
+
 /* ---- Settings ---- */
-
-/* Where `hf auth login` keeps the token, or NULL if the environment does not tell. */
-static bool find_token_file(char **path, sluice_error *error) {
-    static const struct {
-        const char *variable, *rest;
-    } places[] = {{"HF_TOKEN_PATH", ""},
-                  {"HF_HOME", "/token"},
-                  {"XDG_CACHE_HOME", "/huggingface/token"},
-                  {"USERPROFILE", "/.cache/huggingface/token"},
-                  {"HOME", "/.cache/huggingface/token"}};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        char *start = os_environment(places[i].variable);
-        if (!start)
-            continue;
-        *path = string_format("%s%s", start, places[i].rest);
-        free(start);
-        return *path || fail_memory(error);
-    }
-    return true;
-}
-
-static bool wants_stored_token(void) {
-    char *off = os_environment("HF_HUB_DISABLE_IMPLICIT_TOKEN");
-    bool wanted = !off || !strcmp(off, "0") || string_equal_ignoring_case(off, "false");
-    free(off);
-    return wanted;
-}
-
-static bool read_stored_token(downloader *self, sluice_error *error) {
-    if (!find_token_file(&self->token_file, error))
-        return false;
-    if (!self->token_file || os_path_kind(self->token_file) != OS_REGULAR)
-        return true;
-    byte_buffer text;
-    if (!text_file_read(self->token_file, MAX_TOKEN_BYTES, &text, error))
-        return fail_in(error, "the token that `hf auth login` stored");
-    self->token = buffer_take(&text);
-    return self->token || fail_memory(error);
-}
-
-static const char *token_source(const downloader *self) {
-    return self->token_file ? self->token_file : "HF_TOKEN";
-}
-
-static bool read_token(downloader *self, sluice_error *error) {
-    static const char blanks[] = " \t\r\n";
-    self->token = os_environment("HF_TOKEN");
-    if (!self->token && wants_stored_token() && !read_stored_token(self, error))
-        return false;
-    char *token = self->token;
-    if (!token)
-        return true;
-    size_t start = strspn(token, blanks), length = strcspn(token + start, blanks);
-    const char *rest = token + start + length;
-    if (rest[strspn(rest, blanks)])
-        return fail(error, SLUICE_E_IO, "%s holds more than one word; set it to the token alone",
-                    token_source(self));
-    memmove(token, token + start, length);
-    token[length] = '\0';
-    if (length == 0) {
-        free(token);
-        self->token = NULL;
-    }
-    return true;
-}
 
 static bool read_endpoint(downloader *self, sluice_error *error) {
     self->endpoint = os_environment("HF_ENDPOINT");
@@ -102,40 +39,80 @@ bool downloader_start(downloader *self, parallel_job *parallel, sluice_error *er
     if (!self->lock)
         return fail_memory(error);
     self->http = http_create(parallel, error);
-    return self->http && read_endpoint(self, error) && read_token(self, error);
+    return self->http && read_endpoint(self, error) && token_start(&self->token, error);
 }
 
 void downloader_finish(downloader *self) {
     http_free(self->http);
     os_mutex_free(self->lock);
-    free(self->token);
-    free(self->token_file);
+    token_finish(&self->token);
     free(self->server);
     free(self->endpoint);
 }
 
-/* ---- One attempt ---- */
+void remote_file_finish(remote_file *file) {
+    free(file->address);
+    free(file->url);
+}
+
+/* ---- One request ---- */
 
 typedef struct {
     http_request request;
     http_reply reply;
-    bool by_hub; /* the reply is the hub's own, not that of a server that it redirected to */
+    char *url;       /* of the latest request, or of the next */
+    char *server;    /* of the latest request */
+    bool on_hub;     /* `url` is the hub's, under any name, and not the storage that it redirects to */
+    uint64_t serial; /* of the file's address that `url` came from */
 } attempt;
 
-static bool ask(downloader *self, remote_file *file, const char *url, attempt *now, sluice_error *error) {
-    char *server = http_server_of(url);
-    bool safe = server && (string_starts_with(server, "https:") || string_starts_with(self->server, "http:"));
-    now->by_hub = server && strcmp(server, self->server) == 0;
-    free(server);
-    if (!safe)
+static bool at_endpoint(const downloader *self, const attempt *now) {
+    return strcmp(now->server, self->server) == 0;
+}
+
+static bool delivered(const http_reply *reply) {
+    return reply->status == 200 || reply->status == 206 || reply->status == 416;
+}
+
+/* Whether the same request may fare better later. */
+static bool is_passing(const http_reply *reply) {
+    return reply->status == 0 || reply->status == 408 || reply->status == 429 || reply->status >= 500;
+}
+
+/* The hub refuses an expired token even for a public model, so a 401 is tried again with another, or none. */
+static bool send_with_token(downloader *self, attempt *now, sluice_error *error) {
+    for (int changes = 0;; changes++) {
+        char *token;
+        if (!token_copy(&self->token, &token, error))
+            return false;
+        now->request.token = token;
+        bool ok = http_get(self->http, &now->request, &now->reply, error);
+        bool again = ok && now->reply.status == 401 && changes < MAX_TOKEN_CHANGES &&
+                     token_try_another(&self->token, token);
+        now->request.token = NULL;
+        free(token);
+        if (!again)
+            return ok;
+        free(now->reply.location);
+        now->reply.location = NULL;
+    }
+}
+
+static bool ask(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
+    free(now->reply.location);
+    now->reply.location = NULL;
+    free(now->server);
+    now->server = http_server_of(now->url);
+    if (!now->server ||
+        !(string_starts_with(now->server, "https:") || string_starts_with(self->server, "http:")))
         return fail(error, SLUICE_E_IO, "%s: the hub redirects to an address that is not https", file->label);
-    now->request.url = url;
-    now->request.token = now->by_hub && self->token && *self->token ? self->token : NULL;
-    if (!http_get(self->http, &now->request, &now->reply, error))
+    now->request.url = now->url;
+    if (!(at_endpoint(self, now) ? send_with_token(self, now, error)
+                                 : http_get(self->http, &now->request, &now->reply, error)))
         return false;
     if (now->reply.status)
         self->reached = true;
-    if (now->by_hub && file->size == UINT64_MAX) {
+    if (now->on_hub && file->size == UINT64_MAX) {
         if (!*file->commit)
             memcpy(file->commit, now->reply.commit, sizeof file->commit);
         if (!file->content_tag)
@@ -144,60 +121,144 @@ static bool ask(downloader *self, remote_file *file, const char *url, attempt *n
     return true;
 }
 
-static bool delivered(const http_reply *reply) {
-    return reply->status == 200 || reply->status == 206 || reply->status == 416;
+/* ---- Redirects ---- */
+
+/* The hub redirects within itself for small files and renamed models, and a mirror redirects to the hub. */
+static bool leads_to_hub(const downloader *self, const attempt *now) {
+    if (!now->on_hub || now->reply.linked)
+        return false;
+    const char *url = now->reply.location;
+    char *server = http_server_of(url);
+    bool known = server && (strcmp(server, now->server) == 0 || strcmp(server, self->server) == 0);
+    free(server);
+    return known || bytes_find(url, strcspn(url, "?"), "/resolve/", strlen("/resolve/"));
 }
 
-/* Takes ownership of `url`, and frees the old shortcut. */
-static void set_shortcut(downloader *self, remote_file *file, char *url) {
-    os_mutex_lock(self->lock);
-    free(file->shortcut);
-    file->shortcut = url;
-    os_mutex_unlock(self->lock);
-}
-
-static bool ask_hub(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
-    char *url = NULL;
+/* Asks `now->url`, and then wherever it redirects to. A HEAD stops short of the storage, whose address may be
+ * signed for GET alone. */
+static bool follow(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
     for (int hops = 0; hops <= MAX_REDIRECTS; hops++) {
-        bool ok = ask(self, file, url ? url : file->url, now, error);
-        if (ok && delivered(&now->reply)) {
-            set_shortcut(self, file, url);
+        if (!ask(self, file, now, error))
+            return false;
+        if (!now->reply.location)
             return true;
-        }
-        free(url);
-        url = ok ? now->reply.location : NULL;
-        if (!url)
-            return ok;
+        now->on_hub = leads_to_hub(self, now);
+        free(now->url);
+        now->url = now->reply.location;
+        now->reply.location = NULL;
+        if (now->request.head && !now->on_hub)
+            return true;
     }
-    free(url);
     return fail(error, SLUICE_E_IO, "%s: the hub redirects more than %d times", file->label, MAX_REDIRECTS);
 }
 
-/* Redirect URLs are signed and expire, so any refusal of one sends us back to the hub. */
-static bool try_once(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
+/* ---- A file's address ---- */
+
+static bool pause_for(parallel_job *parallel, double seconds, sluice_error *error) {
+    for (double end = os_seconds() + seconds; os_seconds() < end; os_sleep((uint64_t)(POLL_SECONDS * 1e9)))
+        if (!parallel_job_advance(parallel, 0, error))
+            return false;
+    return true;
+}
+
+/* Keeps or forgets `now->url` as the file's address, unless another thread has changed that in the meantime.
+ * Without memory for a copy, the next read resolves again. */
+static void update_address(downloader *self, remote_file *file, attempt *now, bool keep) {
     os_mutex_lock(self->lock);
-    char *shortcut = file->shortcut ? string_copy(file->shortcut) : NULL;
+    if (file->serial == now->serial && !(keep && file->address && strcmp(file->address, now->url) == 0)) {
+        free(file->address);
+        file->address = keep ? string_copy(now->url) : NULL;
+        file->address_on_hub = now->on_hub;
+        now->serial = ++file->serial;
+    }
     os_mutex_unlock(self->lock);
-    if (!shortcut)
-        return ask_hub(self, file, now, error);
-    bool ok = ask(self, file, shortcut, now, error);
-    free(shortcut);
-    if (!ok || delivered(&now->reply))
-        return ok;
-    free(now->reply.location);
-    set_shortcut(self, file, NULL);
-    return now->reply.broken || ask_hub(self, file, now, error);
+}
+
+/* Points the attempt at the file's address or, if there is none, at the hub, and then this thread must
+ * resolve. The others wait for it, since an expiry reaches them all at once. */
+static bool take_address(downloader *self, remote_file *file, attempt *now, bool *must_resolve,
+                         sluice_error *error) {
+    os_mutex_lock(self->lock);
+    while (file->resolving) {
+        os_mutex_unlock(self->lock);
+        if (!pause_for(self->parallel, POLL_SECONDS / 2, error))
+            return false;
+        os_mutex_lock(self->lock);
+    }
+    free(now->url);
+    now->url = string_copy(file->address ? file->address : file->url);
+    now->on_hub = !file->address || file->address_on_hub;
+    now->serial = file->serial;
+    *must_resolve = file->resolving = now->url && !file->address;
+    os_mutex_unlock(self->lock);
+    return now->url || fail_memory(error);
+}
+
+/* Asks the hub where the file is, as huggingface_hub does: with a HEAD and no range. An address that was made
+ * for a range would serve that range alone. A server without HEAD is left to redirect the read. */
+static bool resolve(downloader *self, remote_file *file, attempt *now, bool *found, sluice_error *error) {
+    now->request.head = true;
+    bool ok = follow(self, file, now, error);
+    now->request.head = false;
+    long status = now->reply.status;
+    *found = ok && !now->reply.broken &&
+             (!now->on_hub || delivered(&now->reply) || status == 405 || status == 501);
+    if (*found)
+        update_address(self, file, now, true);
+    os_mutex_lock(self->lock);
+    file->resolving = false;
+    os_mutex_unlock(self->lock);
+    return ok;
+}
+
+/* Leaves the reply to the read in `now`, or that of a resolve that failed. Signed addresses expire, so the
+ * refusal of an old one is no failure yet. Passing trouble keeps the address, since resolves are rationed. */
+static bool try_once(downloader *self, remote_file *file, attempt *now, int failures, sluice_error *error) {
+    for (bool first = true;; first = false) {
+        bool fresh, found = true;
+        if (!take_address(self, file, now, &fresh, error) ||
+            (fresh && !resolve(self, file, now, &found, error)))
+            return false;
+        if (!found)
+            return true;
+        if (!follow(self, file, now, error))
+            return false;
+        bool refused = !delivered(&now->reply) && !is_passing(&now->reply);
+        if (now->reply.received)
+            update_address(self, file, now, true);
+        else if (refused || (failures + 1) % MAX_ADDRESS_FAILURES == 0)
+            update_address(self, file, now, false);
+        if (!refused || fresh || !first)
+            return true;
+    }
 }
 
 /* ---- What came of it ---- */
 
-static bool explain_refusal(const downloader *self, const remote_file *file, const http_reply *reply,
+static void suggest_access(downloader *self, const attempt *now, char *remedy, size_t capacity) {
+    token_state state = token_state_of(&self->token);
+    const char *source = token_source(&self->token);
+    if (!at_endpoint(self, now))
+        snprintf(remedy, capacity,
+                 "use a token with HF_ENDPOINT set to %s: the present endpoint redirects there, and a token "
+                 "does not follow",
+                 now->server);
+    else if (state == TOKEN_NONE)
+        snprintf(remedy, capacity,
+                 "set HF_TOKEN to a token of an account with access, or run `hf auth login`");
+    else if (state == TOKEN_REFUSED)
+        snprintf(remedy, capacity, "renew the token in %s, which the hub refuses and which may have expired",
+                 source);
+    else
+        snprintf(remedy, capacity, "check that %s is valid and belongs to an account with access", source);
+}
+
+static bool explain_refusal(downloader *self, const remote_file *file, const attempt *now,
                             sluice_error *error) {
+    const http_reply *reply = &now->reply;
     const char *code = reply->error_code;
-    char remedy[320] = "set HF_TOKEN to a token of an account with access, or run `hf auth login`";
-    if (self->token)
-        snprintf(remedy, sizeof remedy, "check that %s is valid and belongs to an account with access",
-                 token_source(self));
+    char remedy[320];
+    suggest_access(self, now, remedy, sizeof remedy);
     if (strcmp(code, "GatedRepo") == 0)
         return fail(error, SLUICE_E_IO,
                     "%s: the model is gated; accept its terms on its page at the hub, and %s", file->label,
@@ -214,21 +275,31 @@ static bool explain_refusal(const downloader *self, const remote_file *file, con
     return fail(error, SLUICE_E_IO, "%s: the hub answers with HTTP %ld", file->label, reply->status);
 }
 
+static bool assess_failure(downloader *self, const remote_file *file, attempt *now, sluice_error *error) {
+    http_reply *reply = &now->reply;
+    if (strcmp(reply->error_code, "EgressLimitReached") == 0)
+        return fail(
+            error, SLUICE_E_IO,
+            "%s: your download allowance at the hub is used up; run the same command again when it is "
+            "renewed, or with the token of an account that has more",
+            file->label);
+    if (!is_passing(reply) && now->on_hub)
+        return explain_refusal(self, file, now, error);
+    bool anonymous = reply->status == 429 && now->on_hub && token_state_of(&self->token) != TOKEN_IN_USE;
+    if (reply->status)
+        snprintf(reply->reason, sizeof reply->reason, "HTTP %ld%s", reply->status,
+                 anonymous ? " (the hub allows more requests with HF_TOKEN)" : "");
+    return true;
+}
+
 /* False if trying again would not help. */
-static bool assess(const downloader *self, remote_file *file, attempt *now, sluice_error *error) {
+static bool assess(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
     http_reply *reply = &now->reply;
     if (reply->hopeless)
         return fail(error, SLUICE_E_IO, "%s: %s", file->label, reply->reason);
-    if (!delivered(reply)) {
-        bool passing =
-            reply->status == 0 || reply->status == 408 || reply->status == 429 || reply->status >= 500;
-        if (!passing && now->by_hub)
-            return explain_refusal(self, file, reply, error);
-        if (reply->status)
-            snprintf(reply->reason, sizeof reply->reason, "HTTP %ld", reply->status);
-        return true;
-    }
-    if (reply->status == 416 && now->request.offset == 0)
+    if (!delivered(reply))
+        return assess_failure(self, file, now, error);
+    if (reply->status == 416 && now->request.offset == 0 && !reply->broken)
         reply->file_size = 0;
     if (file->size == UINT64_MAX)
         file->size = reply->file_size;
@@ -239,13 +310,6 @@ static bool assess(const downloader *self, remote_file *file, attempt *now, slui
         reply->received = 0; /* the size is still unknown, so retry */
     if (!reply->broken)
         snprintf(reply->reason, sizeof reply->reason, "the answer is incomplete");
-    return true;
-}
-
-static bool pause_for(parallel_job *parallel, double seconds, sluice_error *error) {
-    for (double end = os_seconds() + seconds; os_seconds() < end; os_sleep(20 * 1000 * 1000))
-        if (!parallel_job_advance(parallel, 0, error))
-            return false;
     return true;
 }
 
@@ -263,21 +327,33 @@ static bool back_off(downloader *self, const remote_file *file, const http_reply
     return pause_for(self->parallel, seconds, error);
 }
 
+static bool read_range(downloader *self, remote_file *file, attempt *now, sluice_error *error) {
+    http_request *rest = &now->request;
+    for (int failures = 0;;) {
+        rest->patience = fmin(ldexp(5, failures), 60);
+        if (!try_once(self, file, now, failures, error) || !assess(self, file, now, error))
+            return false;
+        rest->offset += now->reply.received;
+        rest->data += now->reply.received;
+        rest->size -= now->reply.received;
+        if (rest->size == 0 || rest->offset >= file->size)
+            return true;
+        failures = now->reply.received ? 0 : failures + 1;
+        if (failures && !back_off(self, file, &now->reply, failures, error))
+            return false;
+    }
+}
+
 bool download(downloader *self, remote_file *file, uint64_t offset, void *data, size_t size,
               sluice_error *error) {
     attempt now = {.request = {.offset = offset, .size = size, .data = data}};
-    http_request *rest = &now.request;
-    for (int failures = 0;;) {
-        rest->patience = fmin(ldexp(5, failures), 60);
-        if (!try_once(self, file, &now, error) || !assess(self, file, &now, error))
-            return false;
-        rest->offset += now.reply.received;
-        rest->data += now.reply.received;
-        rest->size -= now.reply.received;
-        if (rest->size == 0 || rest->offset >= file->size)
-            return true;
-        failures = now.reply.received ? 0 : failures + 1;
-        if (failures && !back_off(self, file, &now.reply, failures, error))
-            return false;
-    }
+    bool ok = read_range(self, file, &now, error);
+    free(now.reply.location);
+    free(now.server);
+    free(now.url);
+    if (ok && token_state_of(&self->token) == TOKEN_REFUSED && !atomic_exchange(&self->told_of_token, true))
+        parallel_job_note(self->parallel,
+                          "the hub refuses the token in %s, which may have expired; carrying on without it",
+                          token_source(&self->token));
+    return ok;
 }

@@ -105,6 +105,10 @@ static bool is_content(const http_reply *reply) {
     return reply->status == 200 || reply->status == 206;
 }
 
+static void wait_at_least(http_reply *reply, uint64_t seconds) {
+    reply->wait_seconds = (unsigned)max_u64(reply->wait_seconds, min_u64(seconds, UINT16_MAX));
+}
+
 static void take_header(transfer *state, const char *name, const char *value) {
     http_reply *reply = state->reply;
     if (string_starts_with(name, "http/")) {
@@ -114,13 +118,15 @@ static void take_header(transfer *state, const char *name, const char *value) {
         state->position = number_after(value, "bytes ", UINT64_MAX);
         reply->file_size = number_after(value, "/", UINT64_MAX);
     } else if (strcmp(name, "retry-after") == 0) {
-        reply->wait_seconds = (unsigned)min_u64(number_after(value, "", 0), UINT16_MAX);
+        wait_at_least(reply, number_after(value, "", 0));
     } else if (strcmp(name, "ratelimit") == 0 && reply->status == 429) {
-        reply->wait_seconds = (unsigned)min_u64(number_after(value, ";t=", 0), UINT16_MAX);
+        wait_at_least(reply, number_after(value, ";t=", number_after(value, "; t=", 0)));
     } else if (strcmp(name, "x-repo-commit") == 0) {
         snprintf(reply->commit, sizeof reply->commit, "%.64s", value);
-    } else if (strcmp(name, "x-linked-etag") == 0 ||
-               (strcmp(name, "etag") == 0 && is_content(reply) && !reply->content_tag)) {
+    } else if (strcmp(name, "x-linked-etag") == 0) {
+        reply->linked = true;
+        reply->content_tag = hash_bytes(value, strlen(value));
+    } else if (strcmp(name, "etag") == 0 && is_content(reply) && !reply->content_tag) {
         reply->content_tag = hash_bytes(value, strlen(value));
     } else if (strcmp(name, "x-error-code") == 0) {
         snprintf(reply->error_code, sizeof reply->error_code, "%.63s", value);
@@ -232,8 +238,9 @@ static CURLcode perform(CURL *handle, transfer *state) {
     curl_easy_setopt(handle, CURLOPT_HEADERDATA, state);
     curl_easy_setopt(handle, CURLOPT_WRITEDATA, state);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, state);
+    curl_easy_setopt(handle, request->head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
     if (curl_easy_setopt(handle, CURLOPT_URL, request->url) ||
-        curl_easy_setopt(handle, CURLOPT_RANGE, range) ||
+        curl_easy_setopt(handle, CURLOPT_RANGE, request->head ? NULL : range) ||
         curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, request->token))
         return CURLE_OUT_OF_MEMORY;
     return curl_easy_perform(handle);
@@ -254,7 +261,7 @@ static bool conclude(CURL *handle, CURLcode code, const transfer *state, sluice_
     /* Only the full size tells a whole file from a proxy's error page, so a partial reply is dropped. */
     if (reply->status == 200 && reply->broken)
         reply->received = 0;
-    else if (reply->status == 200)
+    else if (reply->status == 200 && !state->request->head)
         reply->file_size = state->position;
 
     char *location = NULL;

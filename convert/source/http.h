@@ -10,6 +10,7 @@ typedef struct http_client http_client;
 typedef struct {
     const char *url;
     const char *token; /* NULL to send none */
+    bool head;         /* only the headers, and for no range */
     uint64_t offset;
     size_t size; /* not 0; may reach past the end of the file */
     uint8_t *data;
@@ -24,6 +25,7 @@ typedef struct {
     char reason[256];
     uint64_t file_size; /* UINT64_MAX if not told */
     char *location;     /* where a redirect leads; the caller frees it */
+    bool linked;        /* the hub describes a file that is stored elsewhere */
     unsigned wait_seconds;
     char commit[65], error_code[64]; /* the hub's own headers, or empty */
     uint64_t content_tag;            /* a hash of the file's ETag, or 0 */

@@ -112,10 +112,8 @@ static bool open_file(origin_file *file, const char *name, sluice_error *error) 
 
 static void close_file(origin_file *file) {
     remote_file *remote = file->remote;
-    if (remote) {
-        free(remote->shortcut);
-        free(remote->url);
-    }
+    if (remote)
+        remote_file_finish(remote);
     free(remote);
 }
 
@@ -156,8 +154,7 @@ static bool pin_commit(origin *self, sluice_error *error) {
     remote_file probe = {.label = self->name, .url = url_of(state, "config.json"), .size = UINT64_MAX};
     uint8_t byte;
     bool ok = probe.url ? download(&state->network, &probe, 0, &byte, 1, error) : fail_memory(error);
-    free(probe.shortcut);
-    free(probe.url);
+    remote_file_finish(&probe);
     if (!ok)
         return error->status == SLUICE_E_NOT_FOUND &&
                fail(

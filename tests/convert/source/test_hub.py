@@ -40,8 +40,9 @@ class Conversion:
     def __init__(self, sluice, hub, folder):
         self.sluice, self.hub, self.path, self.notes = sluice, hub, folder / "m.slab", ""
 
-    def finish(self, *flags, source=MODEL, env=None):
-        self.notes = self.sluice("convert", source, "-o", self.path, *flags, env=self.hub.env | (env or {})).stderr
+    def finish(self, *flags, source=MODEL, env=None, **options):
+        env = self.hub.env | (env or {})
+        self.notes = self.sluice("convert", source, "-o", self.path, *flags, env=env, **options).stderr
         assert [path.name for path in self.path.parent.glob("m.slab*")] == ["m.slab"]
         return self.path.read_bytes()
 
@@ -141,7 +142,154 @@ def test_reads_overlap_and_bypass_the_hub(conversion, hub):
     hub.interfere = lambda request: is_weights(request) and next(arrivals) < 4 and several.wait(30) is None
     conversion.finish()
     assert not several.broken
-    assert sum(request.server == "hub" and "-of-" in request.name for request in hub.requests) == 2
+    assert len(hub.resolves("-of-")) == 2
+
+
+def expire_addresses(hub):
+    hub.skipped += hub.lifetime
+
+
+def test_an_address_is_not_tied_to_one_range(conversion, hub):
+    conversion.finish()
+    assert all(request.status == 206 for request in hub.requests if request.server == "cdn")
+    assert len(hub.resolves("-of-")) == 2
+
+
+def test_an_expiry_costs_one_resolve_for_all_threads(conversion, hub, expected):
+    """Eight reads meet the expiry together, and the hub is slow to answer."""
+    together, arrivals = threading.Barrier(8, lambda: expire_addresses(hub)), itertools.count()
+
+    def expire(request):
+        if is_weights(request) and next(arrivals) in range(20, 28):
+            together.wait(30)
+        elif request.server == "hub" and hub.skipped:
+            time.sleep(0.05)
+
+    hub.interfere = expire
+    assert conversion.finish() == expected
+    assert sum(request.status == 403 for request in hub.requests) >= 8
+    assert 2 < len(hub.resolves("-of-")) <= 4
+    assert "trying again" not in conversion.notes
+
+
+def test_passing_trouble_at_the_cdn_costs_no_resolve(conversion, hub, expected):
+    troubled = set()
+
+    def fail_once(request):
+        place = request.name, request.first
+        if is_weights(request) and place not in troubled and len(troubled) < 10:
+            troubled.add(place)
+            return request.answer(503)
+
+    hub.interfere = fail_once
+    assert conversion.finish() == expected
+    assert len(hub.resolves("-of-")) == 2
+
+
+@pytest.mark.slow
+def test_an_address_that_stays_down_is_replaced(conversion, hub, expected):
+    down = []
+
+    def fail_for_good(request):
+        if request.server == "cdn" and not down:
+            down.append(request.path)
+        return request.path in down and request.answer(503)
+
+    hub.interfere = fail_for_good
+    assert conversion.finish() == expected
+
+
+@pytest.mark.slow
+def test_a_spent_quota_is_waited_out(conversion, hub, expected):
+    def spend(request):
+        if len(hub.requests) == 1:
+            hub.window_end, hub.used = hub.now() + 2, hub.quota
+
+    hub.interfere = spend
+    assert conversion.finish() == expected
+    assert sum(request.status == 429 for request in hub.requests) == 1
+
+
+def test_a_spent_allowance_is_not_retried(conversion, hub):
+    hub.interfere = lambda request: request.answer(429, headers={"X-Error-Code": "EgressLimitReached"})
+    assert "download allowance" in conversion.error(timeout=20)
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("server", ["without HEAD", "without a CDN", "without the hub's headers"])
+def test_plainer_servers(conversion, hub, expected, server):
+    commit = hub.branches["main"]
+
+    def serve(request):
+        if server == "without HEAD":
+            return request.method == "HEAD" and request.answer(501)
+        if request.server != "hub" or "-of-" not in request.name:
+            return False
+        if server == "without a CDN":
+            return hub.send_file(request, commit, {}, None)
+        return request.answer(302, headers={"Location": hub.sign(request, commit)})
+
+    hub.interfere = serve
+    assert conversion.finish() == expected
+
+
+def test_a_mirror_that_redirects_to_the_hub(conversion, hub, expected):
+    assert conversion.finish(env={"HF_ENDPOINT": hub.mirror.url, "HF_TOKEN": "hf_mock"}, timeout=20) == expected
+    assert f"{MODEL}@{hub.branches['main']}" in conversion.notes and "trying again" not in conversion.notes
+    assert len(hub.resolves("-of-")) == 2
+    assert {(request.server, request.authorization) for request in hub.requests} == {
+        ("mirror", "Bearer hf_mock"),
+        ("hub", None),
+        ("cdn", None),
+    }
+
+
+def test_refusals_behind_a_mirror_are_explained(conversion, hub):
+    env = {"HF_ENDPOINT": hub.mirror.url, "HF_TOKEN": "hf_mock"}
+    assert "no such revision" in conversion.error(MODEL + "@nowhere", env, timeout=20)
+    hub.gated = True
+    message = conversion.error(env=env, timeout=20)
+    assert "gated" in message and f"HF_ENDPOINT set to {hub.hub.url}" in message
+
+
+@pytest.fixture
+def login(hub, tmp_path):
+    """The file in which `hf auth login` keeps the token."""
+    path = tmp_path / "token"
+    path.write_text("hf_old\n")
+    hub.env["HF_TOKEN_PATH"] = str(path)
+    return path
+
+
+@pytest.mark.parametrize("env", [{}, {"HF_TOKEN": "hf_old"}])
+def test_a_public_model_needs_no_valid_token(conversion, hub, expected, login, env):
+    hub.expired_tokens.add("hf_old")
+    assert conversion.finish(env=env) == expected
+    assert [request.authorization for request in hub.requests if request.authorization] == ["Bearer hf_old"]
+    assert conversion.notes.count("carrying on without it") == 1 and "hf_old" not in conversion.notes
+
+
+def test_a_gated_model_names_the_expired_token(conversion, hub, login):
+    hub.gated, hub.expired_tokens = True, {"hf_old"}
+    message = conversion.error()
+    assert "gated" in message and f"renew the token in {login}" in message and "carrying on" not in message
+    assert len(hub.requests) == 2
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_token_that_expires_on_the_way(conversion, hub, expected, login, gated):
+    """For the gated model, the hub's own tools have stored a new one by then."""
+
+    def expire():
+        if gated:
+            login.write_text("hf_new\n")
+        hub.expired_tokens.add("hf_old")
+        expire_addresses(hub)
+
+    hub.gated, arrivals = gated, itertools.count()
+    hub.interfere = lambda request: is_weights(request) and next(arrivals) == 20 and expire()
+    assert conversion.finish() == expected
+    assert hub.resolves()[-1].authorization == ("Bearer hf_new" if gated else None)
 
 
 def test_dry_run_fetches_only_headers(sluice, hub, expected):
@@ -155,7 +303,9 @@ FAULTS = {
     "overloaded": lambda hub, request: request.answer(503, b"<html>later</html>"),
     "rate limited": lambda hub, request: request.answer(429, headers={"Retry-After": 0}),
     "expired link": lambda hub, request: request.server == "cdn" and request.answer(403, b"expired"),
-    "short range": lambda hub, request: setattr(request, "last", (request.first + request.last) // 2),
+    "short range": lambda hub, request: (
+        request.method == "GET" and setattr(request, "last", (request.first + request.last) // 2)
+    ),
     "range ignored": lambda hub, request: (
         request.server == "cdn" and request.answer(200, hub.commits[request.revision][request.name][0])
     ),
@@ -291,6 +441,18 @@ def test_resumes_after_writes_failed(conversion, expected):
     )
     assert "m.slab.partial" in message and "carries on" in message
     assert conversion.finish() == expected
+
+
+def test_a_file_that_appears_under_the_name_is_kept(conversion, sluice, hub, expected):
+    path, arrivals = conversion.path, itertools.count()
+    hub.interfere = lambda request: is_weights(request) and next(arrivals) == 20 and not path.write_text("mine")
+    message = sluice.error("convert", MODEL, "-o", path, env=hub.env)
+    assert path.read_text() == "mine"
+    assert f"{path}.partial" in message and "--force" in message
+    assert path.with_suffix(".slab.partial").read_bytes() == expected
+    hub.requests.clear()
+    assert conversion.finish("--force") == expected
+    assert weight_bytes(hub) == 0
 
 
 @pytest.mark.reference

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from support.checkpoints import Stored, write_checkpoint
+from support.hub import MODEL, Hub
 
 # Each list of tensors, and the config that goes with it.
 QUICK = {name: name for name in ["granite-3.1-1b-a400m-instruct", "gpt-oss-20b", "Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B"]}
@@ -56,3 +57,16 @@ def test_dry_run(sluice, shared, tmp_path, name):
         path.unlink()  # a terabyte of holes alarms backup programs
     assert report["source_bytes"] == size
     assert report["trunk_bytes"] + report["expert_bytes"] < report["output_bytes"] < 1.2 * size
+
+
+@pytest.mark.slow
+def test_glm_needs_one_resolve_for_each_shard(sluice, shared, tmp_path):
+    tensors, size = read_list(shared / "checkpoints" / "tensors" / "GLM-5.2-FP8.txt")
+    config = json.loads((shared / "checkpoints" / "configs" / "GLM-5.2-FP8.json").read_text())
+    folder = write_checkpoint(tmp_path / "m", config, tensors, shards=141)
+    with Hub() as hub:
+        hub.publish(folder)
+        for path in folder.glob("*.safetensors"):
+            path.unlink()
+        assert sluice.json("convert", MODEL, "--dry-run", env=hub.env)["source_bytes"] == size
+    assert len(hub.resolves("-of-")) == 141 and len(hub.resolves()) < 141 + 30
