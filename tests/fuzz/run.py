@@ -20,6 +20,7 @@ from fuzz import seeds
 WORDS_FROM = {
     "config": "convert/family",
     "description": "container",
+    "hub": "convert/source",
     "request": "runtime/text/reply",
     "safetensors": "convert/source",
     "template": "runtime/text/jinja",

@@ -182,3 +182,32 @@ def request(sluice, folder):
         yield join(body | (streamed if index % 2 else options), reply, "{#" + reply + "#}" + reciter.TEMPLATE)
     for prompt in ("Once", [1, 2], ["a"]):
         yield join({"prompt": prompt, "logprobs": 2, "echo": False} | common, "upon", reciter.TEMPLATE)
+
+
+def hub(sluice, folder):
+    def response(status, *headers, body=""):
+        return "\r\n".join([f"HTTP/1.1 {status}", *headers, "", body])
+
+    commit = "X-Repo-Commit: " + "ab" * 20
+    mirror = response(308, "Location: https://other.invalid/org/model/resolve/main/config.json")
+    small = response(200, commit, 'ETag: "b"', body="{}")
+    yield join("")
+    yield join("123312333", mirror, response(307, commit, "Location: /api/resolve-cache/a?b=c"), small)
+    yield join("000012003", response(403), response(401), response(206, "Content-Range: bytes 3-5/337920", body="ab!"))
+    limited = response(429, 'RateLimit: "resolvers";r=0;t=55', "Retry-After: 3")
+    yield join("1203405", limited, response(501), response(503, body="later."), "HTTP/1.1 2", response(416))
+    yield join("001" + "2" * 20, response(302, "Location: https://hub.invalid:444/a"), response(500))
+    for status, code in (
+        (401, "GatedRepo"),
+        (404, "RevisionNotFound"),
+        (404, "RepoNotFound"),
+        (429, "EgressLimitReached"),
+    ):
+        yield join("0011", response(status, f"X-Error-Code: {code}"))
+    yield join("1" * 12, response(302, "Location: //hub.invalid/a"))
+
+
+def journal(sluice, folder):
+    for flags in range(3):
+        for size in 100, 288, 500, 2000:  # within the header, to its end, within a record, and past the last
+            yield bytes([flags]) + bytes(size)
