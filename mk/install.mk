@@ -10,8 +10,8 @@ LIBDIR ?= $(PREFIX)/lib
 PROGRAM_ONLY := $(call objects,base/line.c base/listener.c base/%/editor.c base/%/program.c base/%/socket.c)
 PUBLIC_OBJECTS = $(filter-out $(PROGRAM_ONLY),$(LIBRARY_OBJECTS))
 SHARED_LINK = $(LINK) -shared -Wl,--version-script=packaging/libsluice.map $(PUBLIC_OBJECTS) $(LIBS)
-# Until 1.0, each minor release may change the interface.
-SONAME := libsluice.so.$(basename $(VERSION))
+# A program linked with any release works with every later one, so the soname does not follow the version.
+SONAME := libsluice.so.0.1
 
 $(BUILD)/libsluice.so: $(PUBLIC_OBJECTS) packaging/libsluice.map
 	$(call say,LINK)$(SHARED_LINK) -Wl,-soname,$(SONAME),--no-undefined -o $@
