@@ -1,5 +1,8 @@
 /* Running a container: a model holds the weights and the memory budget, a session one sequence.
  *
+ * On one CPU, logits are the same bit for bit whatever the budget, the threads and the batches. On a GPU they
+ * may differ by rounding, from the CPU's and between runs.
+ *
  * One thread at a time may use a model and its sessions, except where a call says otherwise. */
 #ifndef SLUICE_RUNTIME_H
 #define SLUICE_RUNTIME_H
@@ -18,7 +21,8 @@ typedef enum { SLUICE_KV_F16, SLUICE_KV_F32 } sluice_kv;
 
 #define SLUICE_PIN_ALL UINT64_MAX
 
-/* All zeros asks for the best that the machine can do. */
+/* All zeros asks for the best that the machine can do. The page cache that buffered reads fill is the
+ * system's, and `ram` does not bound it. */
 typedef struct {
     uint64_t ram;        /* bounds the whole process; 0 takes what the machine can spare */
     uint64_t reserved;   /* the part of `ram` that the caller's own large buffers will take */
@@ -110,8 +114,8 @@ SLUICE_API bool sluice_session_feed(sluice_session *session, const int32_t *ids,
                                     const sluice_monitor *monitor, sluice_error *error);
 
 /* Makes the session hold exactly `ids`, computing only what follows the prefix that it has already. Recurrent
- * and windowed layers may have to start further back. The result is bit for bit that of a fresh session.
- * `reused` may be NULL. */
+ * and windowed layers may have to start further back. On the CPU the result is bit for bit that of a fresh
+ * session. On a GPU it differs by rounding. `reused` may be NULL. */
 SLUICE_API bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t count,
                                        size_t *reused, const sluice_monitor *monitor, sluice_error *error);
 

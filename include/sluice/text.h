@@ -161,8 +161,8 @@ typedef bool (*sluice_mask_hook)(void *context, const int32_t *reply, size_t cou
                                  uint32_t vocabulary, sluice_error *error);
 
 /* Guesses what follows `ids`, which are the prompt and the reply so far. Writes up to `capacity` ids and
- * returns how many, which may be 0. The next pass checks them all, and each that is right saves a pass. The
- * tokens are those that the same seed gives without drafts. */
+ * returns how many, which may be 0. The next pass checks them all, and each that is right saves a pass. On a
+ * CPU, the tokens are those that the same seed gives without drafts. */
 typedef size_t (*sluice_draft_hook)(void *context, const int32_t *ids, size_t count, int32_t *draft,
                                     size_t capacity);
 
