@@ -1,4 +1,4 @@
-# Sluice. docs/building.md lists every target.
+# Sluice. docs/building.md and docs/testing.md describe the targets.
 #   make          builds build/sluice
 #   make test     installs what is missing, builds and runs the tests
 #   make demo     the same, then downloads, converts and runs a small model

@@ -1,4 +1,4 @@
-# The CUDA back end, and its tests on a stand-in driver. mk/kit.mk has those for a GPU. See docs/building.md.
+# The CUDA back end, and its tests on a stand-in driver. mk/kit.mk has those for a GPU. See docs/testing.md.
 
 .PHONY: cuda cuda-dll test-cuda cuda-test-programs check-cuda check-architectures check-declarations narrow-backend standin always
 

@@ -1,4 +1,4 @@
-# The libFuzzer targets of tests/fuzz. See docs/fuzzing.md.
+# The libFuzzer targets of tests/fuzz. See docs/testing.md.
 
 .PHONY: fuzz test-fuzz fuzzers fuzz-programs
 

@@ -54,7 +54,7 @@ $(call $(1),644,packaging/completion/sluice.zsh,$(SHARE)/zsh/site-functions/_slu
 $(foreach file,$(wildcard include/*.h include/*/*.h),$(call $(1),644,$(file),$(PREFIX)/$(file)))
 $(foreach file,$(DOCUMENTS),$(call $(1),644,$(file),$(SHARE)/doc/sluice/$(file)))
 endef
-DOCUMENTS := $(wildcard README.md LICENSE* docs/*.* docs/*/*.* examples/*)
+DOCUMENTS := $(wildcard README.md CHANGELOG.md LICENSE* docs/*.* docs/*/*.* examples/*)
 
 # Each system builds only some of the list, and the CUDA back end only where there is nvcc.
 define copy_file

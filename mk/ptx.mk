@@ -1,4 +1,4 @@
-# The PTX interpreter behind the stand-in driver, and the PTX that it runs. See docs/kernels.md.
+# The PTX interpreter behind the stand-in driver, and the PTX that it runs. See docs/testing.md.
 
 PTX_OBJECTS := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard tests/cuda/ptx/*.cpp))
 TEST_OBJECTS += $(PTX_OBJECTS)

@@ -29,7 +29,7 @@ ZIP_FOLDER := $(BUILD)/$(ZIP_NAME)
 zip: all $(BUILD)/libsluice.dll
 	@rm -rf $(ZIP_FOLDER) $(ZIP_FOLDER).zip
 	@mkdir -p $(ZIP_FOLDER)/library
-	@cp $(PROGRAM) $(if $(NVCC),$(BUILD)/sluice-cuda.dll) $(wildcard README.md LICENSE*) $(ZIP_FOLDER)
+	@cp $(PROGRAM) $(if $(NVCC),$(BUILD)/sluice-cuda.dll) $(wildcard README.md CHANGELOG.md LICENSE*) $(ZIP_FOLDER)
 	@cp -R include $(BUILD)/libsluice.dll $(BUILD)/libsluice.dll.a $(ZIP_FOLDER)/library
 	@cp -R docs $(wildcard $(CACHE)/windows/licences) $(ZIP_FOLDER)
 	@$(STRIP) $(ZIP_FOLDER)/sluice* $(ZIP_FOLDER)/library/libsluice.dll

@@ -1,4 +1,4 @@
-/* What the fuzz targets share. docs/fuzzing.md describes them. */
+/* What the fuzz targets share. docs/testing.md says how to run them. */
 #ifndef TESTS_FUZZ_HARNESS_H
 #define TESTS_FUZZ_HARNESS_H
 
