@@ -163,7 +163,7 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
     self->source = checkpoint_open(inputs, work->config, error);
     if (!self->source)
         return false;
-    if (!recipe_bind(work->recipe, self->source, monitor, error))
+    if (!recipe_bind(work->recipe, inputs, self->source, monitor, error))
         return fail_in(error, "%s", inputs->name);
     measure_source(self);
     return open_calibration(work, error) && sections_gather(work, monitor, error) &&

@@ -61,6 +61,7 @@ static bool recover_recipe(export_job *job, sluice_error *error) {
     job->recipe = recipe_create(job->config, main_layers(desc), error);
     if (!job->recipe || (desc->prediction_layers && !recipe_add_prediction_layers(job->recipe, error)))
         return fail_in(error, "%s: stored config", path);
+    recipe_follow(job->recipe, desc);
     return same_model(desc, recipe_description(job->recipe), path, error);
 }
 

@@ -8,8 +8,18 @@
 
 #include "base/buffer.h"
 #include "base/checked.h"
+#include "convert/family/redundant.h"
 
-static const char WRAPPED_PREFIX[] = "model.language_model.";
+/* What comes before the names of the text model's tensors. */
+static const char *const PREFIXES[] = {
+    "model.language_model.", /* in a multimodal wrapper */
+    "model.",
+    "model.language_model.language_model.language_model.", /* as early releases of transformers 5 saved one */
+    "language_model.",                                     /* a wrapper that was saved without its head */
+    "",                                                    /* a text model that was saved without its head */
+};
+
+static const char HEAD_NAME[] = "lm_head.weight";
 
 typedef enum {
     SKIP_VISION,
@@ -17,15 +27,17 @@ typedef enum {
     SKIP_TIED_HEAD,
     SKIP_COPY,
     SKIP_SCALES,
+    SKIP_ZERO_BIAS,
     SKIP_REASONS
 } skip_reason;
 
 static const char *const SKIP_NOTES[SKIP_REASONS] = {
     [SKIP_VISION] = "the vision tower; the model will take text only",
     [SKIP_FREQUENCIES] = "stored RoPE frequencies, which follow from the config",
-    [SKIP_TIED_HEAD] = "lm_head, which the config ties to the embedding",
+    [SKIP_TIED_HEAD] = "lm_head, which the config ties to the embedding, and which equals it",
     [SKIP_COPY] = "the prediction layer's copies of the embedding and the head",
     [SKIP_SCALES] = "scales for FP8 activations, which are not used",
+    [SKIP_ZERO_BIAS] = "biases that the model does not have, and that hold only zeros",
 };
 
 static bool is_named(const char *name, const char *text) {
@@ -38,7 +50,9 @@ static const struct {
     skip_reason reason;
 } SKIPS[] = {
     {string_starts_with, "model.visual.", SKIP_VISION},
-    {is_named, "lm_head.weight", SKIP_TIED_HEAD}, /* it is claimed unless it is tied */
+    {string_starts_with, "model.language_model.visual.", SKIP_VISION},
+    {string_starts_with, "visual.", SKIP_VISION},
+    {is_named, HEAD_NAME, SKIP_TIED_HEAD}, /* it is claimed unless it repeats the embedding */
     {string_ends_with, ".rotary_emb.inv_freq", SKIP_FREQUENCIES},
     {string_ends_with, ".input_scale", SKIP_SCALES},
     {string_ends_with, ".k_scale", SKIP_SCALES},
@@ -47,6 +61,8 @@ static const struct {
 
 static mapped_tensor find_tensor(const recipe *self, uint32_t layer, tensor_role role, uint32_t index) {
     mapped_tensor mapped = map_tensor(&self->map, layer, role, index);
+    if (role == ROLE_EMBEDDING && self->only_head_is_stored)
+        snprintf(mapped.name, sizeof mapped.name, "%s", HEAD_NAME);
     mapped.view.source = checkpoint_find(self->source, mapped.name);
     return mapped;
 }
@@ -90,7 +106,7 @@ static bool check_readable(const source_tensor *tensor, sluice_error *error) {
     return true;
 }
 
-static bool claim(const mapped_tensor *mapped, bool *claimed, sluice_error *error) {
+static bool check_source(const mapped_tensor *mapped, sluice_error *error) {
     const source_tensor *source = mapped->view.source;
     if (!source)
         return fail(error, SLUICE_E_FORMAT,
@@ -106,7 +122,13 @@ static bool claim(const mapped_tensor *mapped, bool *claimed, sluice_error *erro
                     "weights come from one release",
                     mapped->name, format_shape(source->shape, source->rank).text,
                     format_shape(mapped->shape, mapped->rank).text);
-    claimed[source->index] = true;
+    return true;
+}
+
+static bool claim(const mapped_tensor *mapped, bool *claimed, sluice_error *error) {
+    if (!check_source(mapped, error))
+        return false;
+    claimed[mapped->view.source->index] = true;
     return true;
 }
 
@@ -157,7 +179,10 @@ static bool is_for_prediction(const recipe *self, const char *name) {
 }
 
 /* SKIP_REASONS if there is none. */
-static skip_reason reason_to_skip(const recipe *self, const char *name) {
+static skip_reason reason_to_skip(const recipe *self, const source_tensor *tensor) {
+    const char *name = tensor->name;
+    if (self->zero_biases[tensor->index])
+        return SKIP_ZERO_BIAS;
     for (size_t i = 0; i < COUNT_OF(SKIPS); i++)
         if (SKIPS[i].matches(name, SKIPS[i].text))
             return SKIPS[i].reason;
@@ -169,9 +194,10 @@ static skip_reason reason_to_skip(const recipe *self, const char *name) {
 /* NULL if there is none. */
 static const char *unclaimed_for_prediction(const recipe *self, const bool *claimed) {
     for (size_t i = 0; i < checkpoint_tensor_count(self->source); i++) {
-        const char *name = checkpoint_tensor(self->source, i)->name;
-        if (!claimed[i] && is_for_prediction(self, name) && reason_to_skip(self, name) == SKIP_REASONS)
-            return name;
+        const source_tensor *tensor = checkpoint_tensor(self->source, i);
+        if (!claimed[i] && is_for_prediction(self, tensor->name) &&
+            reason_to_skip(self, tensor) == SKIP_REASONS)
+            return tensor->name;
     }
     return NULL;
 }
@@ -202,7 +228,7 @@ static bool settle_unclaimed(recipe *self, const bool *claimed, const sluice_mon
         if (claimed[i])
             continue;
         const source_tensor *tensor = checkpoint_tensor(self->source, i);
-        skip_reason reason = reason_to_skip(self, tensor->name);
+        skip_reason reason = reason_to_skip(self, tensor);
         if (reason != SKIP_REASONS)
             skipped[reason]++;
         else if (!is_for_prediction(self, tensor->name))
@@ -223,17 +249,60 @@ static bool settle_unclaimed(recipe *self, const bool *claimed, const sluice_mon
     return true;
 }
 
-bool recipe_bind(recipe *self, const checkpoint *from, const sluice_monitor *monitor, sluice_error *error) {
+/* Goes by the final norm too, since a tied model may lack the embedding. */
+static void detect_prefix(recipe *self) {
+    for (size_t i = 0; i < COUNT_OF(PREFIXES); i++) {
+        tensor_map map = {self->map.family, &self->desc, PREFIXES[i]};
+        if (checkpoint_find(self->source, map_tensor(&map, NO_LAYER, ROLE_EMBEDDING, 0).name) ||
+            checkpoint_find(self->source, map_tensor(&map, NO_LAYER, ROLE_FINAL_NORM, 0).name)) {
+            self->map = map;
+            return;
+        }
+    }
+}
+
+/* As in transformers: either tensor of a tied pair serves as both, and two that differ are not tied. */
+static bool settle_tie(recipe *self, const origin *inputs, const sluice_monitor *monitor,
+                       sluice_error *error) {
+    const source_tensor *stored_head = checkpoint_find(self->source, HEAD_NAME);
+    if (!self->desc.tied_head || !stored_head)
+        return true;
+    mapped_tensor embedding = find_tensor(self, NO_LAYER, ROLE_EMBEDDING, 0), head = embedding;
+    self->only_head_is_stored = !embedding.view.source;
+    if (self->only_head_is_stored)
+        return true;
+    head.view.source = stored_head;
+    snprintf(head.name, sizeof head.name, "%s", HEAD_NAME);
+    if (!check_source(&embedding, error) || !check_source(&head, error) ||
+        !compare_matrices(inputs, self->source, embedding.view.source, stored_head, &self->desc.tied_head,
+                          error))
+        return false;
+    if (!self->desc.tied_head)
+        note(monitor, "config.json ties lm_head to the embedding, but the two differ; keeping both, as "
+                      "transformers does");
+    return true;
+}
+
+/* GPTQ's tools write a bias for each matrix that they quantize, whether or not the model has one. */
+static bool settle_biases(recipe *self, const origin *inputs, const bool *claimed, sluice_error *error) {
+    for (size_t i = 0; i < checkpoint_tensor_count(self->source); i++)
+        self->zero_biases[i] =
+            !claimed[i] && reason_to_skip(self, checkpoint_tensor(self->source, i)) == SKIP_REASONS;
+    return find_zero_biases(inputs, self->source, self->zero_biases, error);
+}
+
+bool recipe_bind(recipe *self, const origin *inputs, const checkpoint *from, const sluice_monitor *monitor,
+                 sluice_error *error) {
     self->source = from;
-    tensor_map wrapped = {self->map.family, &self->desc, WRAPPED_PREFIX};
-    if (checkpoint_find(from, map_tensor(&wrapped, NO_LAYER, ROLE_EMBEDDING, 0).name))
-        self->map = wrapped;
+    detect_prefix(self);
 
     size_t room = checkpoint_tensor_count(from) + 1;
     bool *claimed = calloc(room, sizeof *claimed);
+    self->zero_biases = calloc(room, sizeof *self->zero_biases);
     self->spares = (const source_tensor **)calloc(room, sizeof *self->spares);
-    bool ok = ((claimed && self->spares) || fail_memory(error)) &&
-              claim_tensors(self, NO_LAYER, claimed, error) && claim_layers(self, 0, claimed, error);
+    bool ok = ((claimed && self->zero_biases && self->spares) || fail_memory(error)) &&
+              settle_tie(self, inputs, monitor, error) && claim_tensors(self, NO_LAYER, claimed, error) &&
+              claim_layers(self, 0, claimed, error) && settle_biases(self, inputs, claimed, error);
     if (ok)
         try_prediction(self, claimed, monitor);
     ok = ok && settle_unclaimed(self, claimed, monitor, error);

@@ -88,9 +88,15 @@ bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
     return description_validate(desc, error);
 }
 
+void recipe_follow(recipe *self, const model_desc *stored) {
+    self->desc.tied_head &= stored->tied_head;
+}
+
 void recipe_free(recipe *self) {
-    if (self)
-        free((void *)self->spares);
+    if (!self)
+        return;
+    free((void *)self->spares);
+    free(self->zero_biases);
     free(self);
 }
 

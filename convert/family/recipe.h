@@ -19,6 +19,9 @@ void recipe_free(recipe *self);
 /* Appends the prediction layers that the config counts. recipe_bind does that for a checkpoint with any. */
 bool recipe_add_prediction_layers(recipe *self, sluice_error *error);
 
+/* Takes from the description of a container what its config does not decide. */
+void recipe_follow(recipe *self, const model_desc *stored);
+
 /* Valid, and lives as long as the recipe. */
 const model_desc *recipe_description(const recipe *self);
 
@@ -31,11 +34,13 @@ const tensor_map *recipe_tensor_map(const recipe *self);
 /* The settings of the text model: `config` itself, unless it is that of a multimodal wrapper. */
 const json_t *recipe_text_config(const json_t *config);
 
-/* Checks, from the headers alone, that every weight has a source of the right shape, and that every
- * source tensor is used, kept as a spare, or skipped with a note. The description gains the prediction
- * layers, if the checkpoint has them whole. Call it once; the checkpoint must
- * outlive the recipe. The functions below need it. */
-bool recipe_bind(recipe *self, const checkpoint *from, const sluice_monitor *monitor, sluice_error *error);
+/* Checks that every weight has a source of the right shape, and that every source tensor is used, kept as a
+ * spare, or skipped with a note. Beyond the headers, it reads only tensors that may be redundant. The
+ * description gains the prediction layers, if the checkpoint has them whole, and loses a tie that the
+ * checkpoint contradicts. Call it once; the checkpoint, which comes from `inputs`, must outlive the recipe.
+ * The functions below need it. */
+bool recipe_bind(recipe *self, const origin *inputs, const checkpoint *from, const sluice_monitor *monitor,
+                 sluice_error *error);
 
 /* Matrix `index` of a tensor that tensor_shape_of() knows and that is not computed. */
 source_view recipe_tensor(const recipe *self, uint32_t layer, tensor_role role, uint32_t index);

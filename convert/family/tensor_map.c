@@ -172,7 +172,7 @@ static mapped_tensor take(take_kind kind, const model_desc *desc, uint32_t layer
 }
 
 typedef struct {
-    char text[48];
+    char text[80];
 } name_prefix;
 
 /* What comes before a rule's name, such as "model.layers.3." */

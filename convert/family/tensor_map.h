@@ -6,7 +6,7 @@
 #include "convert/family/family.h"
 #include "convert/family/view.h"
 
-enum { MAPPED_NAME_SIZE = 112, MAX_MAPPED_RANK = 3 };
+enum { MAPPED_NAME_SIZE = 144, MAX_MAPPED_RANK = 3 };
 
 typedef struct {
     char name[MAPPED_NAME_SIZE];

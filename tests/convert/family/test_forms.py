@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 import pytest
-from support import models
-from support.checkpoints import read_tensors, store, write_checkpoint
+from support import models, prediction, ties
+from support.checkpoints import random_moe, read_tensors, store, write_checkpoint
 
 IDS = list(range(5, 290, 5))
 
@@ -105,6 +105,24 @@ def test_qwen_with_its_vision_tower_and_prediction_layer(sluice, convert, tmp_pa
     assert exported == text | {"dtype": "float32", "tie_word_embeddings": True}
 
 
+@pytest.mark.parametrize(
+    ("prefix", "tower"),
+    [
+        ("model.language_model.", "model.language_model.visual."),
+        ("model.language_model.language_model.language_model.", "model.language_model.visual."),
+        ("language_model.", "visual."),
+    ],
+)
+def test_qwen_as_transformers_has_saved_it(sluice, convert, prefix, tower):
+    text, tensors = parts_of("qwen3_5_moe_text")
+    tensors = {re.sub(r"^model\.(language_model\.)?", prefix, name): tensor for name, tensor in tensors.items()}
+    tensors[tower + "blocks.0.attn.qkv.weight"] = store(np.ones((12, 4)), "BF16")
+    tensors[tower + "blocks.0.attn.qkv.bias"] = store(np.zeros(12), "BF16")
+    model, notes = convert({"model_type": "qwen3_5_moe", "text_config": text}, tensors)
+    assert "skipping 2 tensors: the vision tower" in notes
+    assert_is_family(sluice, model, "qwen3_5_moe_text")
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
 def test_prediction_layer_numbered_after_the_last(sluice, convert, family):
     config, tensors = parts_of(family)
@@ -134,11 +152,63 @@ def test_glm_head_dim_does_not_set_the_rotation(sluice, convert):
     assert_is_family(sluice, convert(config | {"head_dim": config["qk_nope_head_dim"]}, tensors)[0], "glm_moe_dsa")
 
 
-def test_tied_head_that_is_stored_all_the_same(sluice, convert):
+@pytest.mark.parametrize("form", ties.TIED_FORMS)
+def test_a_tied_model_however_it_is_stored(sluice, convert, form):
     config, tensors = parts_of("granitemoe")
-    model, notes = convert(config, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
-    assert "lm_head, which the config ties" in notes
-    assert_is_family(sluice, model, "granitemoe")
+    model, notes = convert(config, ties.TIED_FORMS[form](tensors))
+    assert ("lm_head, which the config ties" in notes) == form.startswith("both")
+    assert model.read_bytes() == convert(config, tensors, "plain")[0].read_bytes()
+
+
+def test_a_tied_head_that_differs_is_kept(sluice, convert, tmp_path):
+    config, tensors = parts_of("granitemoe")
+    tensors = ties.with_other_head(tensors)
+    model, notes = convert(config, tensors)
+    assert_same_logits(sluice, model, convert(config | {"tie_word_embeddings": False}, tensors, "untied")[0])
+    assert "the two differ" in notes
+
+    sluice("export", model, "-o", tmp_path / "exported")
+    assert json.loads((tmp_path / "exported" / "config.json").read_text())["tie_word_embeddings"] is False
+    exported = read_tensors(tmp_path / "exported")
+    for name in ties.HEAD, ties.EMBEDDING:
+        np.testing.assert_array_equal(exported[name].values(), tensors[name].values())
+
+
+def test_a_tied_head_is_compared_to_its_last_value(sluice, tmp_path):
+    """It takes two reads."""
+    config, tensors = random_moe(vocab=17000)
+    folder = write_checkpoint(tmp_path / "m", config | {"tie_word_embeddings": True}, ties.with_other_head(tensors))
+    assert "the two differ" in sluice("convert", folder, "--dry-run").stderr
+
+
+def test_a_tied_head_of_another_shape_is_refused(sluice, tmp_path):
+    config, tensors = parts_of("granitemoe")
+    folder = write_checkpoint(tmp_path / "m", config, tensors | {ties.HEAD: store(np.ones((299, 72)))})
+    assert "lm_head.weight has shape [299, 72]" in sluice.error("convert", folder, "--dry-run")
+
+
+def with_zero_biases(tensors):
+    """As GPTQ's tools write them."""
+    names = [name for name in tensors if name.endswith("_proj.weight")]
+    zeros = {name.removesuffix("weight") + "bias": store(np.zeros(tensors[name].shape[0]), "F16") for name in names}
+    return zeros | tensors
+
+
+@pytest.mark.parametrize("family", ["qwen2", "glm4_moe"])
+def test_zero_biases_beside_those_of_the_family(sluice, convert, family):
+    config, tensors = parts_of(family)
+    padded = with_zero_biases(tensors)
+    model, notes = convert(config, padded)
+    assert f"skipping {len(padded) - len(tensors)} tensors: biases" in notes
+    assert_is_family(sluice, model, family)
+
+
+def test_zero_biases_do_not_cost_the_prediction_layer(convert, tmp_path):
+    folder = prediction.checkpoint("glm4_moe", tmp_path / "m")
+    config, tensors = json.loads((folder / "config.json").read_text()), read_tensors(folder)
+    model, notes = convert(config, with_zero_biases(tensors))
+    assert "spares" not in notes
+    assert model.read_bytes() == convert(config, tensors, "plain")[0].read_bytes()
 
 
 def as_fp8(values, block, random):
@@ -190,10 +260,12 @@ def test_mxfp4(sluice, convert):
         ("model.layers.0.mlp.gate.weight", store(np.ones((72, 8))), "shape [72, 8], but config.json calls for [8, 72]"),
         ("model.norm.weight", store(np.ones(72), "I32"), "cannot be read"),
         ("model.layers.0.self_attn.q_proj.bias", store(np.ones(60)), "has no place"),
+        ("model.layers.1.self_attn.q_proj.bias", store([0] * 59 + [1e-30]), "has no place"),
+        ("model.layers.0.input_layernorm.bias", store(np.zeros(72)), "has no place"),
         ("model.layers.0.mlp.experts.8.up_proj.weight", store(np.ones((18, 72))), "has no place"),
         ("model.layers.2.input_layernorm.weight", store(np.ones(72)), "has no place"),
     ],
-    ids=["no expert", "no head", "shape", "type", "bias", "ninth expert", "third layer"],
+    ids=["no expert", "no head", "shape", "type", "bias", "tiny bias", "bias of a norm", "ninth expert", "third layer"],
 )
 def test_a_tensor_that_does_not_fit_is_named(sluice, tmp_path, name, tensor, words):
     config, tensors = parts_of("qwen3_moe")

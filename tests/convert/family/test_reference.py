@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support import forcing, long_references, models
+from support import forcing, long_references, models, ties
+from support.checkpoints import read_tensors, write_checkpoint
 
 pytestmark = pytest.mark.reference
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
@@ -49,6 +50,16 @@ YARN = {"type": "yarn", "original_max_position_embeddings": 64}
 def test_settings_that_no_fixture_has(sluice, oracle, tmp_path, family, settings):
     prompt = models.expected(family)["prompt"].tolist()
     folder = models.copy_checkpoint(family, tmp_path / "m", **settings)
+    sluice("convert", folder, "-o", tmp_path / "m.slab", *models.F32)
+    logits = models.logits(sluice, tmp_path / "m.slab", prompt, "--kv", "f32")
+    assert np.abs(logits - oracle.logits_of(oracle.load(folder), prompt)).max() <= 1e-4
+
+
+@pytest.mark.parametrize("form", [*ties.TIED_FORMS, "another head"])
+@pytest.mark.parametrize("family", ["granitemoe", "glm_moe_dsa"])
+def test_tied_models_however_they_are_stored(sluice, oracle, tmp_path, family, form):
+    tensors = ties.TIED_FORMS.get(form, ties.with_other_head)(read_tensors(models.checkpoint(family)))
+    folder, prompt = write_checkpoint(tmp_path / "m", models.config(family), tensors), list(range(5, 290, 15))
     sluice("convert", folder, "-o", tmp_path / "m.slab", *models.F32)
     logits = models.logits(sluice, tmp_path / "m.slab", prompt, "--kv", "f32")
     assert np.abs(logits - oracle.logits_of(oracle.load(folder), prompt)).max() <= 1e-4

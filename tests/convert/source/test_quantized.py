@@ -52,6 +52,20 @@ def test_int4_is_repacked_without_loss(sluice, tmp_path, scheme, group):
     assert "second time" not in notes
 
 
+def test_gptq_with_biases_that_the_model_does_not_have(sluice, tmp_path):
+    def checkpoint(name, last):
+        pack = altered(int4("gptq", 64), bias=lambda rows, _: store([0.0, -0.0] * (rows // 2 - 1) + [0, last], "F16"))
+        return quantized_checkpoint(tmp_path / name, pack, SETTINGS["gptq"])
+
+    expected = checkpoint("zero", 0)
+    weights, notes = round_trip(sluice, tmp_path / "zero")
+    assert_same(weights, expected)
+    assert f"skipping {len(expected)} tensors: biases" in notes
+
+    checkpoint("other", 1e-7)
+    assert "bias has no place" in sluice.error("convert", tmp_path / "other", "-o", tmp_path / "other.slab")
+
+
 @pytest.mark.parametrize("scheme", ["gptq", "awq", "asymmetric"])
 def test_int4_read_in_several_runs(sluice, tmp_path, scheme):
     expected = int4_checkpoint(tmp_path / "m", scheme, 64, {"hidden": 1024, "width": 1088, "experts": 2})
