@@ -21,6 +21,7 @@ static const char *const ENTRY_NAMES[] = {
     [SECTION_GENERATION] = "generation",
     [SECTION_SOURCE_CONFIG] = "source_config",
     [SECTION_PROVENANCE] = "provenance",
+    [SECTION_TOOL_TEMPLATE] = "tool_template",
     [ENTRY_TENSORS] = "tensor_table",
     [ENTRY_SLABS] = "slab_table",
     [ENTRY_SPARES] = "spare_table",

@@ -61,7 +61,7 @@ char *sluice_container_text(const sluice_container *file, const char *section, s
             return container_section(inner(file), kind, MAX_SECTION_BYTES, size, error);
     error_set(error, SLUICE_E_ARGUMENT,
               "\"%s\" is not a section of text; those are description, tokenizer, "
-              "tokenizer_config, chat_template, generation, source_config and provenance",
+              "tokenizer_config, chat_template, tool_template, generation, source_config and provenance",
               section);
     return NULL;
 }

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "convert/templates.h"
+
 #define MAX_TOKENIZER_BYTES (64 * MIB)
 enum { MAX_STOP_IDS = 256 };
 
@@ -23,54 +25,6 @@ static bool gather_tokenizer(job *self, sluice_error *error) {
             self->inputs->name);
     }
     return true;
-}
-
-/* "chat_template" is a string, or a list of named ones, where the one called "default" counts. */
-static const json_t *template_in(const json_t *settings) {
-    const json_t *value = json_member(settings, "chat_template");
-    if (json_is_object(value))
-        return json_member(value, "default");
-    if (!json_is_array(value))
-        return value;
-    const json_t *chosen = json_array_get(value, 0);
-    for (size_t i = 0; i < json_array_size(value); i++) {
-        const char *name = json_string_value(json_member(json_array_get(value, i), "name"));
-        if (name && strcmp(name, "default") == 0)
-            chosen = json_array_get(value, i);
-    }
-    return json_member(chosen, "template");
-}
-
-/* Takes the template from a JSON file, unless there is one already. */
-static bool take_template(job *self, const char *name, byte_buffer *text, sluice_error *error) {
-    json_t *settings;
-    if (!origin_read_json(self->inputs, name, MAX_CONFIG_BYTES, text, &settings, error))
-        return false;
-    byte_buffer *template = &self->sections[SECTION_CHAT_TEMPLATE];
-    const json_t *found = template->size ? NULL : template_in(settings);
-    bool ok = !found || json_is_string(found) ||
-              fail(error, SLUICE_E_FORMAT, "%s: %s: chat_template is not text", self->inputs->name, name);
-    if (ok && found)
-        buffer_append(template, json_string_value(found), json_string_length(found));
-    json_decref(settings);
-    return ok && (!template->failed || fail_memory(error));
-}
-
-static bool gather_template(job *self, sluice_error *error) {
-    byte_buffer *template = &self->sections[SECTION_CHAT_TEMPLATE], wrapper = {0};
-    if (!origin_read_text(self->inputs, "chat_template.jinja", MAX_CONFIG_BYTES, template, error))
-        return false;
-    if (template->data && !template->size)
-        parallel_job_note(self->parallel, "%s: chat_template.jinja is empty, and is passed over",
-                          self->inputs->name);
-    bool ok = take_template(self, "chat_template.json", &wrapper, error) &&
-              take_template(self, "tokenizer_config.json", &self->sections[SECTION_TOKENIZER_CONFIG], error);
-    buffer_free(&wrapper);
-    if (template->size)
-        text_use_unix_line_ends(template);
-    else
-        buffer_free(template);
-    return ok;
 }
 
 static bool add_stop_id(const job *self, json_t *ids, const json_t *value, sluice_error *error) {
@@ -128,11 +82,24 @@ static bool gather_generation(job *self, sluice_error *error) {
 #define FILE_OF(job, kind)                                                                                   \
     { (job)->sections[kind].data, (job)->sections[kind].size }
 
+static void note_of_tool_template(void *context, const char *text) {
+    note(context, "%s (this is the tool_use template, which only chats with tools need)", text);
+}
+
+/* The check takes one template at a time. */
+static bool check_tool_template(const job *self, const sluice_monitor *monitor, sluice_error *error) {
+    sluice_text_files files = {.tokenizer_config = FILE_OF(self, SECTION_TOKENIZER_CONFIG),
+                               .chat_template = FILE_OF(self, SECTION_TOOL_TEMPLATE)};
+    sluice_monitor labelling = {.note = note_of_tool_template, .context = (void *)monitor};
+    return !files.chat_template.bytes || self->options.check_text(&files, &labelling, error);
+}
+
 /* Checks the tokenizer first, so that a bad one does not fail after hours of converting. */
 static bool check_text(const job *self, const sluice_monitor *monitor, sluice_error *error) {
     sluice_text_files files = {FILE_OF(self, SECTION_TOKENIZER), FILE_OF(self, SECTION_TOKENIZER_CONFIG),
                                FILE_OF(self, SECTION_CHAT_TEMPLATE), FILE_OF(self, SECTION_GENERATION)};
-    if (!self->options.check_text || self->options.check_text(&files, monitor, error))
+    if (!self->options.check_text ||
+        (self->options.check_text(&files, monitor, error) && check_tool_template(self, monitor, error)))
         return true;
     if (error->status == SLUICE_E_MEMORY)
         return false;
@@ -141,6 +108,6 @@ static bool check_text(const job *self, const sluice_monitor *monitor, sluice_er
 }
 
 bool sections_gather(job *self, const sluice_monitor *monitor, sluice_error *error) {
-    return gather_tokenizer(self, error) && gather_template(self, error) && gather_generation(self, error) &&
+    return gather_tokenizer(self, error) && templates_gather(self, error) && gather_generation(self, error) &&
            check_text(self, monitor, error);
 }

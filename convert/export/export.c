@@ -11,7 +11,7 @@
 #include "convert/family/recipe.h"
 
 static const char CONFIG_NAME[] = "config.json", INDEX_NAME[] = "model.safetensors.index.json",
-                  TIKTOKEN_NAME[] = "tiktoken.model";
+                  TIKTOKEN_NAME[] = "tiktoken.model", TEMPLATES_NAME[] = "additional_chat_templates";
 
 static const struct {
     section_kind section;
@@ -20,6 +20,7 @@ static const struct {
     {SECTION_TOKENIZER, "tokenizer.json"},
     {SECTION_TOKENIZER_CONFIG, "tokenizer_config.json"},
     {SECTION_CHAT_TEMPLATE, "chat_template.jinja"},
+    {SECTION_TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"},
     {SECTION_GENERATION, "generation_config.json"},
 };
 
@@ -101,6 +102,9 @@ static bool write_json(export_folder *folder, const char *name, json_t *value, s
 }
 
 static bool write_side_files(const export_job *job, export_folder *folder, sluice_error *error) {
+    if (container_has_section(job->file, SECTION_TOOL_TEMPLATE) &&
+        !export_make_subfolder(folder, TEMPLATES_NAME, error))
+        return false;
     for (size_t i = 0; i < COUNT_OF(SIDE_FILES); i++) {
         if (!container_has_section(job->file, SIDE_FILES[i].section))
             continue;

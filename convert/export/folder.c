@@ -4,18 +4,28 @@
 
 #include "base/path.h"
 
-bool export_file_open(export_folder *folder, const char *name, file_draft *draft, sluice_error *error) {
-    char *path = ARRAY_RESERVE(folder->files, folder->capacity, folder->count + 1)
-                     ? path_join(folder->path, name)
-                     : NULL;
-    if (!path)
-        return fail_memory(error);
-    if (!draft_open(draft, path, error)) {
+/* The path of `name`, with room made for it in the list. */
+static char *next_path(export_folder *folder, const char *name) {
+    return ARRAY_RESERVE(folder->files, folder->capacity, folder->count + 1) ? path_join(folder->path, name)
+                                                                             : NULL;
+}
+
+static bool keep_path(export_folder *folder, char *path, bool was_made) {
+    if (was_made)
+        folder->files[folder->count++] = path;
+    else
         free(path);
-        return false;
-    }
-    folder->files[folder->count++] = path;
-    return true;
+    return was_made;
+}
+
+bool export_make_subfolder(export_folder *folder, const char *name, sluice_error *error) {
+    char *path = next_path(folder, name);
+    return path ? keep_path(folder, path, os_make_folders(path, error)) : fail_memory(error);
+}
+
+bool export_file_open(export_folder *folder, const char *name, file_draft *draft, sluice_error *error) {
+    char *path = next_path(folder, name);
+    return path ? keep_path(folder, path, draft_open(draft, path, error)) : fail_memory(error);
 }
 
 bool export_file_close(export_folder *folder, file_draft *draft, bool is_whole, sluice_error *error) {
@@ -31,7 +41,8 @@ bool export_file_close(export_folder *folder, file_draft *draft, bool is_whole, 
 }
 
 bool export_folder_close(export_folder *folder, bool is_whole, sluice_error *error) {
-    for (size_t i = 0; i < folder->count; i++) {
+    /* Backwards, so that a subfolder is empty when its turn comes. */
+    for (size_t i = folder->count; i-- > 0;) {
         if (!is_whole)
             os_remove(folder->files[i], NULL);
         free(folder->files[i]);

@@ -12,6 +12,8 @@ typedef struct {
     sluice_error clash; /* about the first name that was taken, if any */
 } export_folder;
 
+bool export_make_subfolder(export_folder *folder, const char *name, sluice_error *error);
+
 /* One file at a time. A file whose name has been taken stays as NAME.partial, and the export carries on. */
 bool export_file_open(export_folder *folder, const char *name, file_draft *draft, sluice_error *error);
 bool export_file_close(export_folder *folder, file_draft *draft, bool is_whole, sluice_error *error);

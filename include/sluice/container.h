@@ -69,9 +69,9 @@ typedef struct {
 /* The sections, tensors, slabs and spares in the order of the file. `index` is below part_count. */
 SLUICE_API sluice_part sluice_container_part(const sluice_container *file, size_t index);
 
-/* The text of "description", "tokenizer", "tokenizer_config", "chat_template", "generation",
- * "source_config" or "provenance"; SLUICE_E_NOT_FOUND if there is none. It ends in a NUL that `size` does
- * not count. Release it with sluice_container_free_text. */
+/* The text of "description", "tokenizer", "tokenizer_config", "chat_template", "tool_template",
+ * "generation", "source_config" or "provenance"; SLUICE_E_NOT_FOUND if there is none. It ends in a NUL that
+ * `size` does not count. Release it with sluice_container_free_text. */
 SLUICE_API char *sluice_container_text(const sluice_container *file, const char *section, size_t *size,
                                        sluice_error *error);
 SLUICE_API void sluice_container_free_text(char *text);

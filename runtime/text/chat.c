@@ -73,16 +73,38 @@ bool sluice_text_set_template(sluice_text *text, const char *source, size_t size
     chat_template_free(text->template);
     text->template = template;
     text->info.has_template = true;
+    chat_template_free(text->tool_template);
+    text->tool_template = NULL;
+    text->has_tool_template = false;
     return true;
+}
+
+static const chat_template *require(const sluice_text *text, const chat_template *template, const char *which,
+                                    const char *reason, sluice_error *error) {
+    if (!template)
+        error_set(error, SLUICE_E_UNSUPPORTED, "%s: %s%s; give one with --template, or a prompt with --raw",
+                  text->path, which, reason);
+    return template;
+}
+
+const chat_template *chat_template_for(const sluice_text *text, const sluice_chat *chat,
+                                       sluice_error *error) {
+    json_t *tools = text->has_tool_template ? conversation_tools(chat, error) : json_null();
+    if (!tools)
+        return NULL;
+    bool has_tools = json_array_size(tools) > 0;
+    json_decref(tools);
+    if (has_tools)
+        return require(text, text->tool_template, "tool_use: ", text->tool_template_error.message, error);
+    return require(text, text->template, "",
+                   text->info.has_template ? text->template_error.message : "there is no chat template",
+                   error);
 }
 
 bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
                  sluice_error *error) {
-    if (text->template)
-        return render(text->template, chat, text->special_tokens, prompt, error);
-    return fail(error, SLUICE_E_UNSUPPORTED, "%s: %s; give one with --template, or a prompt with --raw",
-                text->path,
-                text->info.has_template ? text->template_error.message : "there is no chat template");
+    const chat_template *template = chat_template_for(text, chat, error);
+    return template && render(template, chat, text->special_tokens, prompt, error);
 }
 
 bool sluice_chat_render(const sluice_text *text, const sluice_chat *chat, char **prompt, size_t *size,

@@ -18,6 +18,9 @@ typedef struct {
 chat_template *chat_template_new(marked_text source, json_t *special_tokens, sluice_error *error);
 void chat_template_free(chat_template *self);
 
+/* The template for tools if the chat has any and the model has one, and otherwise the usual one. */
+const chat_template *chat_template_for(const sluice_text *text, const sluice_chat *chat, sluice_error *error);
+
 /* Appends the prompt. */
 bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
                  sluice_error *error);

@@ -109,13 +109,22 @@ static bool read_template(sluice_text *text, marked_text source, sluice_error *e
     return text->template_error.status != SLUICE_E_MEMORY || fail_memory(error);
 }
 
+static bool read_tool_template(sluice_text *text, marked_text source, sluice_error *error) {
+    text->has_tool_template = source.bytes;
+    if (!source.bytes)
+        return true;
+    text->tool_template = chat_template_new(source, text->special_tokens, &text->tool_template_error);
+    return text->tool_template || text->tool_template_error.status != SLUICE_E_MEMORY || fail_memory(error);
+}
+
 static sluice_text *load(const char *path, const text_sources *sources, sluice_error *error) {
     sluice_text *text = calloc(1, sizeof *text);
     if (text)
         text->path = string_copy(path);
     if (((text && text->path) || fail_memory(error)) && read_tokenizer(text, sources, error) &&
         read_generation(text, sources->generation, error) &&
-        read_template(text, sources->chat_template, error))
+        read_template(text, sources->chat_template, error) &&
+        read_tool_template(text, sources->tool_template, error))
         return text;
     sluice_text_close(text);
     return NULL;
@@ -131,8 +140,10 @@ sluice_text *text_load(const char *path, const text_sources *sources, sluice_err
 #define SOURCE(file) ((marked_text){(file).bytes, NULL, (file).size})
 
 bool sluice_text_check(const sluice_text_files *files, const sluice_monitor *monitor, sluice_error *error) {
-    text_sources sources = {SOURCE(files->tokenizer), SOURCE(files->tokenizer_config),
-                            SOURCE(files->chat_template), SOURCE(files->generation)};
+    text_sources sources = {.tokenizer = SOURCE(files->tokenizer),
+                            .tokenizer_config = SOURCE(files->tokenizer_config),
+                            .chat_template = SOURCE(files->chat_template),
+                            .generation = SOURCE(files->generation)};
     sluice_text *text = load("", &sources, error);
     if (!text)
         return false;
@@ -157,6 +168,7 @@ sluice_text *sluice_text_open(const char *path, sluice_error *error) {
         {SECTION_TOKENIZER, MAX_SECTION_BYTES, &sources.tokenizer},
         {SECTION_TOKENIZER_CONFIG, MAX_CONFIG_BYTES, &sources.tokenizer_config},
         {SECTION_CHAT_TEMPLATE, MAX_CONFIG_BYTES, &sources.chat_template},
+        {SECTION_TOOL_TEMPLATE, MAX_CONFIG_BYTES, &sources.tool_template},
         {SECTION_GENERATION, MAX_CONFIG_BYTES, &sources.generation},
     };
     bool ok = file;
@@ -180,6 +192,7 @@ void sluice_text_close(sluice_text *text) {
         return;
     tokenizer_free(text->tokenizer);
     chat_template_free(text->template);
+    chat_template_free(text->tool_template);
     json_decref(text->special_tokens);
     free(text->stop_ids.ids);
     free(text->path);

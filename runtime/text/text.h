@@ -15,11 +15,16 @@ struct sluice_text {
     id_list stop_ids;
     chat_template *template;     /* or NULL */
     sluice_error template_error; /* why the container's template cannot be used */
+
+    /* The same for the template that takes its place in a chat with tools. */
+    bool has_tool_template;
+    chat_template *tool_template;
+    sluice_error tool_template_error;
 };
 
 /* The documents of a checkpoint. Those that it lacks have NULL bytes. */
 typedef struct {
-    marked_text tokenizer, tokenizer_config, chat_template, generation;
+    marked_text tokenizer, tokenizer_config, chat_template, generation, tool_template;
 } text_sources;
 
 /* `path` is only for messages. */

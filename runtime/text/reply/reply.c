@@ -220,10 +220,12 @@ static bool opens_reasoning(marked_text prompt) {
 static bool prepare(sluice_reply *self, const sluice_text *text, const sluice_chat *chat,
                     sluice_error *error) {
     marked_buffer prompt = {0};
-    bool ok = chat_render(text, chat, &prompt, error) && (self->tools = conversation_tools(chat, error));
+    const chat_template *template = chat_template_for(text, chat, error);
+    bool ok = template && chat_render(text, chat, &prompt, error) &&
+              (self->tools = conversation_tools(chat, error));
     if (ok) {
-        self->syntax = json_array_size(self->tools) ? text->template->calls : NULL;
-        self->has_channels = text->template->has_channels;
+        self->syntax = json_array_size(self->tools) ? template->calls : NULL;
+        self->has_channels = template->has_channels;
         if (self->has_channels)
             enter(self, STATE_HEADER);
         else if (opens_reasoning(marked_view(&prompt)))
