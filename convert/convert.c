@@ -126,8 +126,23 @@ static bool encode_rows(void *context, const matrix_slot *slot, const row_run *r
 
 /* ---- The whole ---- */
 
+/* The errors are those of Gaussian weights rounded to MXFP4. Each of its values is exact in bf16. */
+static void warn_of_mxfp4(const job *work) {
+    static const char *const ADDED_ERROR[WEIGHT_TYPES] = {
+        [WEIGHT_Q2] = "32%", [WEIGHT_Q4] = "7%", [WEIGHT_Q6] = "2%", [WEIGHT_Q8] = "0.7%"};
+    weight_type type = work->spec.types.experts[0];
+    if (ADDED_ERROR[type])
+        parallel_job_note(
+            work->parallel,
+            "warning: the experts are MXFP4, which %s cannot hold: rounding them again adds about %s "
+            "error to their weights; %s--experts bf16 adds none, at 3.8 times their published size",
+            weight_type_name(type), ADDED_ERROR[type],
+            type == WEIGHT_Q8 ? "" : "--experts q8 adds 0.7%, at twice their published size, and ");
+}
+
 static void measure_source(conversion *self) {
     sluice_convert_report *report = &self->job.report;
+    bool has_mxfp4 = false;
     report->source_tensors = checkpoint_tensor_count(self->source);
     for (size_t i = 0; i < report->source_tensors; i++) {
         const source_tensor *tensor = checkpoint_tensor(self->source, i);
@@ -135,7 +150,10 @@ static void measure_source(conversion *self) {
         if (is_int4(tensor) && !tensor->exact_int4 && self->job.spec.desc->experts.count &&
             self->job.spec.types.experts[0] == WEIGHT_Q4)
             warn_of_requantizing(self, tensor);
+        has_mxfp4 |= tensor->storage == STORAGE_MXFP4;
     }
+    if (has_mxfp4)
+        warn_of_mxfp4(&self->job);
 }
 
 static bool open_calibration(job *work, sluice_error *error) {

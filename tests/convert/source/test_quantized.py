@@ -1,6 +1,7 @@
 """Quantized checkpoints, against numpy: each test packs known codes by the format's own description."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -97,26 +98,60 @@ def test_int4_that_q4_cannot_hold_is_requantized_with_a_warning(sluice, tmp_path
         assert np.linalg.norm(weights[name] - values) < 0.09 * np.linalg.norm(values), name
 
 
-def test_mxfp4(sluice, tmp_path):
+MXFP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def any_mxfp4(random, shape):
+    return random.integers(0, 16, shape), random.integers(115, 130, shape[:-1])
+
+
+def gaussian_mxfp4(random, shape):
+    """A block's scale puts its largest weight between 4 and 8."""
+    weights = random.standard_normal(shape) / 32
+    powers = np.floor(np.log2(np.abs(weights).max(axis=-1))) - 2
+    scaled = np.abs(weights / 2 ** powers[..., None])
+    return np.abs(scaled[..., None] - MXFP4_MAGNITUDES).argmin(axis=-1) + 8 * (weights < 0), powers + 127
+
+
+def mxfp4_checkpoint(sluice, tmp_path, draw, hidden):
+    """Writes tmp_path / "fp4" with the codes and exponents that `draw` gives, and returns the experts' weights."""
     config = json.loads((models.checkpoint("gpt_oss") / "config.json").read_text())
-    config |= {"hidden_size": 96, "intermediate_size": 64}
+    config |= {"hidden_size": hidden, "intermediate_size": 64}
     (tmp_path / "config.json").write_text(json.dumps(config))
     sluice("synth", tmp_path / "config.json", "-o", tmp_path / "shape.slab")
     sluice("export", tmp_path / "shape.slab", "-o", tmp_path / "m")
 
     tensors, random, expected = read_tensors(tmp_path / "m"), np.random.default_rng(2), {}
-    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
         experts, columns, rows = tensors.pop(name).shape
-        codes = random.integers(0, 16, (experts, rows, columns // 32, 32))
-        exponents = random.integers(115, 130, codes.shape[:-1])
+        codes, exponents = draw(random, (experts, rows, columns // 32, 32))
         tensors[name + "_blocks"] = store(codes[..., 0::2] | codes[..., 1::2] << 4, "U8")
         tensors[name + "_scales"] = store(exponents, "U8")
-        values = np.where(codes & 8, -1, 1) * magnitudes[codes & 7] * 2.0 ** (exponents[..., None] - 127)
+        values = np.where(codes & 8, -1, 1) * MXFP4_MAGNITUDES[codes & 7] * 2.0 ** (exponents[..., None] - 127)
         expected[name] = values.reshape(experts, rows, columns).transpose(0, 2, 1)
     assert len(expected) == 4
     write_checkpoint(tmp_path / "fp4", config, tensors)
-    assert_same(round_trip(sluice, tmp_path / "fp4", *F32)[0], expected)
+    return expected
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16"])
+def test_mxfp4(sluice, tmp_path, kind):
+    expected = mxfp4_checkpoint(sluice, tmp_path, any_mxfp4, hidden=96)
+    weights, notes = round_trip(sluice, tmp_path / "fp4", "--experts", kind)
+    assert_same(weights, expected)
+    assert "MXFP4" not in notes
+
+
+@pytest.mark.parametrize("kind", ["q2", "q4", "q6", "q8"])
+def test_the_warning_of_mxfp4_says_what_is_lost(sluice, tmp_path, kind):
+    expected = mxfp4_checkpoint(sluice, tmp_path, gaussian_mxfp4, hidden=128)
+    weights, notes = round_trip(sluice, tmp_path / "fp4", "--experts", kind)
+    (warning,) = [line for line in notes.splitlines() if "MXFP4" in line]
+    assert "--experts bf16 adds none, at 3.8 times their published size" in warning
+    assert warning in sluice("convert", tmp_path / "fp4", "--dry-run", "--experts", kind).stderr
+    stated = float(re.search(r"adds about ([\d.]+)%", warning)[1]) / 100
+    for name, values in expected.items():
+        assert np.linalg.norm(weights[name] - values) / np.linalg.norm(values) == pytest.approx(stated, rel=0.15)
 
 
 @pytest.mark.parametrize(
