@@ -61,7 +61,8 @@ void describe_latent(const config_reader *config, layer_desc *layer) {
     latent->value_dim = config_count(config, "v_head_dim");
     latent->kv_rank = config_count(config, "kv_lora_rank");
     latent->query_rank = config_count_or_none(config, "q_lora_rank");
-    latent->norm_eps = 1e-6f; /* as transformers has it; vLLM takes rms_norm_eps */
+    /* As in vLLM, SGLang and llama.cpp. transformers has 1e-6 here, whatever the config says. */
+    latent->norm_eps = config_number(config, "rms_norm_eps");
     layer->rope.dims = config_count(config, "qk_rope_head_dim");
     layer->rope.interleaved = config_flag(config, "rope_interleave");
     latent->scale = 1 / sqrt((double)latent->qk_nope_dim + layer->rope.dims);

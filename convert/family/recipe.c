@@ -90,6 +90,10 @@ bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
 
 void recipe_follow(recipe *self, const model_desc *stored) {
     self->desc.tied_head &= stored->tied_head;
+    /* Earlier releases stored this epsilon for every model with latent attention. */
+    for (uint32_t i = 0; i < self->desc.layer_count; i++)
+        if (self->desc.layers[i].mixer == MIXER_LATENT && stored->layers[i].latent.norm_eps == 1e-6f)
+            self->desc.layers[i].latent.norm_eps = 1e-6f;
 }
 
 void recipe_free(recipe *self) {

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import xxhash
 import zstandard
-from support.slab_reader import DESCRIPTION, MAGIC, MANIFEST, NO_LAYER, SLAB_TABLE, TENSOR_RECORD, TENSOR_TABLE
+from support.slab_reader import (
+    DESCRIPTION,
+    MAGIC,
+    MANIFEST,
+    NO_LAYER,
+    SLAB_TABLE,
+    TENSOR_RECORD,
+    TENSOR_TABLE,
+    Container,
+)
 
 BLOCK = 4096
 EMBEDDING = (NO_LAYER, 0)
@@ -64,3 +73,19 @@ def write_container(path, version, description, tensors, experts):
     head = struct.pack("<8sIIQQQQ40x", MAGIC, version, len(directory) // 40, 0, 0, start + len(body), BLOCK)
     head = (head + directory).ljust(BLOCK - 8, b"\0")
     Path(path).write_bytes(head + struct.pack("<Q", checksum(head)) + stored + body)
+
+
+def change_description(source, target, change):
+    """Copies a container, with its description as `change` leaves it. That must fit where the old one lies."""
+    file = Container(source)
+    change(file.description)
+    text = json.dumps(file.description, separators=(",", ":")).encode()
+    data, stored = bytearray(file.data), zstandard.compress(text, 19)
+    offset, size, _, _ = file.entries[DESCRIPTION]
+    assert offset + len(stored) <= min(start for start, *_ in file.entries.values() if start > offset)
+    data[offset : offset + max(size, len(stored))] = stored.ljust(size, b"\0")
+    entry = 88 + 40 * list(file.entries).index(DESCRIPTION)
+    struct.pack_into("<5Q", data, entry, DESCRIPTION, offset, len(stored), len(text), checksum(stored))
+    struct.pack_into("<Q", data, BLOCK - 8, checksum(data[: BLOCK - 8]))
+    Path(target).write_bytes(data)
+    return target

@@ -147,6 +147,23 @@ def test_kimi_with_stale_frequencies(sluice, convert):
     assert_is_family(sluice, model, "deepseek_v3")
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"])
+def test_latent_norms_take_the_epsilon_of_the_config(sluice, convert, family):
+    """A norm gives the same for twice the input and four times the epsilon. So if all that every norm reads is doubled,
+    and the head is not, no bit of the logits changes. The part of a key that RoPE turns passes through no norm."""
+    config, tensors = parts_of(family)
+    tensors.setdefault(ties.HEAD, tensors[ties.EMBEDDING])
+    config["tie_word_embeddings"] = False
+    doubled = dict(tensors)
+    for name, tensor in tensors.items():
+        if re.search(r"(embed_tokens|o_proj|down_proj|q_a_proj|kv_a_proj_with_mqa)\.weight", name):
+            values = tensor.values()
+            values[: config["kv_lora_rank"] if "kv_a_proj" in name else None] *= 2
+            doubled[name] = store(values, "BF16")
+    model = convert(config | {"rms_norm_eps": 4 / 64}, doubled)[0]
+    assert_same_logits(sluice, model, convert(config | {"rms_norm_eps": 1 / 64}, tensors, "plain")[0])
+
+
 def test_glm_head_dim_does_not_set_the_rotation(sluice, convert):
     config, tensors = parts_of("glm_moe_dsa")
     assert_is_family(sluice, convert(config | {"head_dim": config["qk_nope_head_dim"]}, tensors)[0], "glm_moe_dsa")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import forcing, long_references, models, ties
 from support.checkpoints import read_tensors, write_checkpoint
+from support.slab_writer import change_description
 
 pytestmark = pytest.mark.reference
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
@@ -45,6 +46,8 @@ YARN = {"type": "yarn", "original_max_position_embeddings": 64}
         ("glm4_moe", {"rope_scaling": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 1.0}}),
         ("glm4_moe_lite", {"rope_interleave": True, "n_group": 3, "topk_group": 1}),
         ("glm_moe_dsa", {"indexer_types": None, "index_topk_pattern": "FSFS", "index_topk": 3}),
+        # Large enough that the epsilon of the norms inside latent attention shows.
+        *((family, {"rms_norm_eps": 0.05}) for family in ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa")),
     ],
 )
 def test_settings_that_no_fixture_has(sluice, oracle, tmp_path, family, settings):
@@ -122,17 +125,39 @@ def logits_with_swaps(oracle, model, ids, position, swaps):
         return oracle.logits_of(model, ids), leads
 
 
-def test_two_near_ties_move_glms_logits_by_96_percent(sluice, oracle):
+def with_latent_epsilon_of_transformers(model, target):
+    """As the first release stored it."""
+
+    def change(description):
+        description["latent"]["norm_eps"] = 1e-6
+
+    return change_description(model, target, change)
+
+
+def test_a_container_keeps_its_stored_epsilon(sluice, oracle, tmp_path):
+    folder = models.copy_checkpoint("glm_moe_dsa", tmp_path / "m", rms_norm_eps=0.05)
+    sluice("convert", folder, "-o", tmp_path / "new.slab", *models.F32)
+    model = with_latent_epsilon_of_transformers(tmp_path / "new.slab", tmp_path / "old.slab")
+    prompt = list(range(5, 290, 15))
+    reference = oracle.logits_of(oracle.load(folder, corrected=False), prompt)
+    assert np.abs(models.logits(sluice, model, prompt, "--kv", "f32") - reference).max() <= 1e-4
+    assert np.abs(models.logits(sluice, tmp_path / "new.slab", prompt, "--kv", "f32") - reference).max() > 0.01
+
+
+def test_two_near_ties_move_glms_logits_by_96_percent(sluice, oracle, tmp_path):
     """At position 58, int8 activations make layer 2's indexer take position 16 for 44, and then its router expert 1
-    for 2. The same two swaps take transformers, in f32, to our q4 logits."""
+    for 2. The same two swaps take transformers, in f32, to our q4 logits. Both have transformers' own epsilon."""
     indexer_of_layer_2, router_of_layer_2 = 1, 4  # a router calls topk twice for its groups first
     prompt = models.expected("glm_moe_dsa")["prompt"].tolist()
-    model = oracle.load(models.dequantized(sluice, "glm_moe_dsa").with_name("exported"))
+    model = oracle.load(models.dequantized(sluice, "glm_moe_dsa").with_name("exported"), corrected=False)
     swaps = {indexer_of_layer_2: (44, 16), router_of_layer_2: (2, 1)}
     swapped, leads = logits_with_swaps(oracle, model, prompt, 58, swaps)
     assert [0 < lead < 0.005 for lead in leads] == [True, True]
     assert models.relative_errors(swapped, oracle.logits_of(model, prompt))[58] == pytest.approx(0.96, abs=0.01)
-    ours = models.logits(sluice, models.container(sluice, "glm_moe_dsa", *models.Q4), prompt, "--kernels", "plain")
+    quantized = with_latent_epsilon_of_transformers(
+        models.container(sluice, "glm_moe_dsa", *models.Q4), tmp_path / "q4"
+    )
+    ours = models.logits(sluice, quantized, prompt, "--kernels", "plain")
     assert models.relative_errors(ours, swapped)[58] <= 0.02
 
 
