@@ -275,6 +275,12 @@ static bool explain_refusal(downloader *self, const remote_file *file, const att
     return fail(error, SLUICE_E_IO, "%s: the hub answers with HTTP %ld", file->label, reply->status);
 }
 
+/* Some mirrors redirect to their storage without looking. A 404 there is believed, unless the file has been
+ * seen or the hub has described it. */
+static bool is_absent(const remote_file *file, const http_reply *reply) {
+    return reply->status == 404 && file->size == UINT64_MAX && !file->content_tag;
+}
+
 static bool assess_failure(downloader *self, const remote_file *file, attempt *now, sluice_error *error) {
     http_reply *reply = &now->reply;
     if (strcmp(reply->error_code, "EgressLimitReached") == 0)
@@ -283,7 +289,7 @@ static bool assess_failure(downloader *self, const remote_file *file, attempt *n
             "%s: your download allowance at the hub is used up; run the same command again when it is "
             "renewed, or with the token of an account that has more",
             file->label);
-    if (!is_passing(reply) && now->on_hub)
+    if ((!is_passing(reply) && now->on_hub) || is_absent(file, reply))
         return explain_refusal(self, file, now, error);
     bool anonymous = reply->status == 429 && now->on_hub && token_state_of(&self->token) != TOKEN_IN_USE;
     if (reply->status)

@@ -109,6 +109,12 @@ static void wait_at_least(http_reply *reply, uint64_t seconds) {
     reply->wait_seconds = (unsigned)max_u64(reply->wait_seconds, min_u64(seconds, UINT16_MAX));
 }
 
+/* As in `"resolvers";r=0;t=55`: the requests that remain, and the seconds until there are more. */
+static uint64_t seconds_until_quota(const char *value) {
+    uint64_t remaining = number_after(value, ";r=", number_after(value, "; r=", 0));
+    return remaining ? 0 : number_after(value, ";t=", number_after(value, "; t=", 0));
+}
+
 static void take_header(transfer *state, const char *name, const char *value) {
     http_reply *reply = state->reply;
     if (string_starts_with(name, "http/")) {
@@ -120,7 +126,7 @@ static void take_header(transfer *state, const char *name, const char *value) {
     } else if (strcmp(name, "retry-after") == 0) {
         wait_at_least(reply, number_after(value, "", 0));
     } else if (strcmp(name, "ratelimit") == 0 && reply->status == 429) {
-        wait_at_least(reply, number_after(value, ";t=", number_after(value, "; t=", 0)));
+        wait_at_least(reply, seconds_until_quota(value));
     } else if (strcmp(name, "x-repo-commit") == 0) {
         snprintf(reply->commit, sizeof reply->commit, "%.64s", value);
     } else if (strcmp(name, "x-linked-etag") == 0) {

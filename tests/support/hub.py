@@ -104,7 +104,7 @@ class Hub:
     def __init__(self, tls=None):
         self.commits, self.branches, self.requests = {}, {}, []
         self.interfere = lambda request: False
-        self.gated, self.expired_tokens = False, set()
+        self.gated, self.allowance_spent, self.expired_tokens = False, False, set()
         self.quota, self.window = 3000, 300  # resolves in so many seconds, as for a user with no token
         self.lifetime = 3600  # of a signed address, in seconds
         self.skipped = 0  # seconds by which a test has moved the clock on
@@ -149,6 +149,8 @@ class Hub:
         return self.check_quota(request) or self.check_token(request) or self.resolve(request, cut)
 
     def check_quota(self, request):
+        if self.allowance_spent:
+            return request.answer(402, headers={"X-Error-Code": "EgressLimitReached"})
         with self.lock:
             if self.now() >= self.window_end:
                 self.window_end, self.used = self.now() + self.window, 0

@@ -210,8 +210,15 @@ def test_a_spent_quota_is_waited_out(conversion, hub, expected):
     assert sum(request.status == 429 for request in hub.requests) == 1
 
 
+def test_a_quota_with_requests_left_is_not_waited_for(conversion, hub, expected):
+    """The 429 is then for another limit."""
+    headers = {"RateLimit": '"resolvers";r=2900;t=300', "Retry-After": 0}
+    hub.interfere = lambda request: len(hub.requests) == 1 and request.answer(429, headers=headers)
+    assert conversion.finish(timeout=20) == expected
+
+
 def test_a_spent_allowance_is_not_retried(conversion, hub):
-    hub.interfere = lambda request: request.answer(429, headers={"X-Error-Code": "EgressLimitReached"})
+    hub.allowance_spent = True
     assert "download allowance" in conversion.error(timeout=20)
     assert len(hub.requests) == 1
 
@@ -250,6 +257,30 @@ def test_refusals_behind_a_mirror_are_explained(conversion, hub):
     hub.gated = True
     message = conversion.error(env=env, timeout=20)
     assert "gated" in message and f"HF_ENDPOINT set to {hub.hub.url}" in message
+
+
+@pytest.mark.parametrize("target", ["hub", "cdn"])
+def test_a_plain_404_after_a_redirect_is_final(conversion, hub, expected, target):
+    """Some mirrors send every request on to their storage, without knowing which files it has."""
+    commit = hub.branches["main"]
+
+    def serve(request):
+        if request.name in hub.commits[commit]:
+            return False
+        if request.server == "mirror":
+            return target == "cdn" and request.answer(302, headers={"Location": hub.sign(request, commit)})
+        return request.answer(404)
+
+    hub.interfere = serve
+    assert conversion.finish(env={"HF_ENDPOINT": hub.mirror.url}, timeout=20) == expected
+    absent = [request.name for request in hub.requests if request.status == 404]
+    assert len(absent) == len(set(absent)) > 0
+
+
+def test_a_404_from_the_cdn_does_not_hide_a_file_that_the_hub_has(conversion, hub, expected):
+    arrivals = itertools.count()
+    hub.interfere = lambda request: request.server == "cdn" and next(arrivals) == 0 and request.answer(404)
+    assert conversion.finish() == expected
 
 
 @pytest.fixture

@@ -57,6 +57,16 @@ def test_it_downloads_the_file_of_the_commit(client, hub, folder, name):
     assert (hub.requests[0].method, hub.requests[0].first) == ("HEAD", None)
 
 
+@pytest.mark.parametrize("name", ["config.json", SHARD])
+def test_it_takes_the_commit_from_behind_the_mirror(client, hub, name):
+    """It follows a mirror only to the hub's real address, so it is told that ours is that."""
+    origin = ("http", "127.0.0.1", hub.hub.server_port)
+    trust = f"setattr(__import__('huggingface_hub').utils._http, '_HUB_ORIGINS', {{{origin}}})"
+    path = client(f"{trust} or {download(name)}", HF_ENDPOINT=hub.mirror.url)
+    assert path.endswith(f"snapshots/{hub.branches['main']}/{name}")
+    assert hub.requests[0].status == 308
+
+
 def test_its_address_serves_any_range_until_it_expires(client, hub, folder):
     address = client(f"metadata(url({REPOSITORY!r}, {SHARD!r})).location")
     assert address.startswith(hub.cdn.url)
@@ -75,6 +85,8 @@ def test_it_names_each_refusal(client, hub):
     assert "GatedRepoError" in client(download("config.json"))
     message = client(download("config.json"), HF_TOKEN="hf_old")
     assert "Invalid credentials" in message and "RepositoryNotFoundError" not in message
+    hub.allowance_spent = True
+    assert "EgressLimitError" in client(download("config.json"))
 
 
 def test_it_reads_the_rate_limit(client, hub):
