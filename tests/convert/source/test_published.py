@@ -59,10 +59,14 @@ def test_dry_run(sluice, shared, tmp_path, name):
     assert report["trunk_bytes"] + report["expert_bytes"] < report["output_bytes"] < 1.2 * size
 
 
-@pytest.mark.slow
-def test_glm_needs_one_resolve_for_each_shard(sluice, shared, tmp_path):
-    tensors, size = read_list(shared / "checkpoints" / "tensors" / "GLM-5.2-FP8.txt")
+def read_glm(shared):
     config = json.loads((shared / "checkpoints" / "configs" / "GLM-5.2-FP8.json").read_text())
+    return config, *read_list(shared / "checkpoints" / "tensors" / "GLM-5.2-FP8.txt")
+
+
+@pytest.mark.slow
+def test_a_dry_run_of_glm_needs_one_resolve_for_each_shard(sluice, shared, tmp_path):
+    config, tensors, size = read_glm(shared)
     folder = write_checkpoint(tmp_path / "m", config, tensors, shards=141)
     with Hub() as hub:
         hub.publish(folder)
@@ -70,3 +74,38 @@ def test_glm_needs_one_resolve_for_each_shard(sluice, shared, tmp_path):
             path.unlink()
         assert sluice.json("convert", MODEL, "--dry-run", env=hub.env)["source_bytes"] == size
     assert len(hub.resolves("-of-")) == 141 and len(hub.resolves()) < 141 + 30
+
+
+def cut_glm(config, tensors, layers, experts):
+    """The first layers and experts at their true size, with a small vocabulary."""
+    config = config | {"num_hidden_layers": layers, "n_routed_experts": experts, "num_nextn_predict_layers": 0}
+    config |= {key: config[key][:layers] for key in ("indexer_types", "mlp_layer_types")}
+    config |= {"vocab_size": 1024, "eos_token_id": 0}
+    rows, kept = {"embed_tokens": 1024, "lm_head": 1024, "mlp.gate.": experts}, {}
+    for name, (dtype, shape, _) in tensors.items():
+        if all(int(number) < end for number, end in zip(re.findall(r"\d+", name), (layers, experts), strict=False)):
+            first = next((count for part, count in rows.items() if part in name), shape[0])
+            kept[name] = Stored(dtype, [first, *shape[1:]])
+    return config, kept
+
+
+@pytest.mark.slow
+def test_converting_glm_needs_a_few_resolves_for_each_shard(sluice, shared, tmp_path):
+    """The hub's clock runs as if the download took three lifetimes of an address."""
+    shards, lifetimes = 4, 3
+    config, tensors = cut_glm(*read_glm(shared)[:2], layers=4, experts=16)
+    size = sum(tensor.size for tensor in tensors.values())
+
+    def take_time(request):
+        if request.server == "cdn":
+            with hub.lock:
+                hub.skipped += (request.last + 1 - request.first) / size * lifetimes * hub.lifetime
+
+    with Hub() as hub:
+        hub.publish(write_checkpoint(tmp_path / "m", config, tensors, shards))
+        hub.interfere = take_time
+        report = sluice.json("convert", MODEL, "-o", tmp_path / "m.slab", env=hub.env)
+    (tmp_path / "m.slab").unlink()
+    assert report["source_bytes"] == size
+    reads = sum(request.server == "cdn" and request.status == 206 for request in hub.requests)
+    assert shards < len(hub.resolves("-of-")) <= shards * (lifetimes + 1) < reads / 10
