@@ -18,17 +18,22 @@
 typedef struct os_file os_file;
 
 typedef enum {
-    OS_READ,           /* an existing regular file */
-    OS_READ_DIRECT,    /* the same, past the page cache; SLUICE_E_UNSUPPORTED where that is refused */
-    OS_UPDATE,         /* read and write an existing file */
-    OS_CREATE,         /* read and write a new or emptied file */
-    OS_CREATE_OR_KEEP, /* read and write, creating it if missing: for locking before emptying */
-    OS_READ_STREAM,    /* anything readable, pipes too, for os_read_next; "-" is standard input */
+    OS_READ,               /* an existing regular file */
+    OS_READ_DIRECT,        /* the same, past the page cache; SLUICE_E_UNSUPPORTED where that is refused */
+    OS_READ_BESIDE_DIRECT, /* as OS_READ, but it does not slow direct reads of the same file: see below */
+    OS_UPDATE,             /* read and write an existing file */
+    OS_CREATE,             /* read and write a new or emptied file */
+    OS_CREATE_OR_KEEP,     /* read and write, creating it if missing: for locking before emptying */
+    OS_READ_STREAM,        /* anything readable, pipes too, for os_read_next; "-" is standard input */
 } os_open_mode;
 
 /* Offsets, sizes and addresses of direct reads are multiples of this. A drive that wants more refuses
  * the read with SLUICE_E_UNSUPPORTED; none refuses multiples of 64 KiB. */
 #define OS_DIRECT_ALIGNMENT 4096
+
+/* Windows serves direct reads one at a time while the file is mapped or has data in the cache, which it drops
+ * only for a direct open that finds no cached handle. So OS_READ_BESIDE_DIRECT is uncached there. It takes
+ * any offset, size and address in os_read, but cannot serve a queue. */
 
 os_file *os_open(const char *path, os_open_mode mode, sluice_error *error);
 void os_close(os_file *file);
@@ -185,8 +190,10 @@ typedef enum {
     OS_WILL_NEED, /* start reading it */
     OS_DONT_NEED, /* take it out of this process's resident set */
     OS_POPULATE,  /* read it and enter it in the page tables now */
-    OS_RANDOM,    /* do not read ahead around faults */
+    OS_RANDOM,    /* do not read ahead around faults, nor map it for a fault beside it */
+    OS_NORMAL,    /* undo that */
     OS_HUGE,      /* use huge pages where the file system can */
+    OS_NOT_HUGE,  /* undo that */
     OS_ALLOCATE,  /* of reserved pages: give them memory now, without changing what they hold */
 } os_advice;
 
@@ -223,6 +230,10 @@ typedef struct {
 os_memory os_memory_now(void);
 uint64_t os_resident_bytes(void);
 uint64_t os_peak_resident_bytes(void);
+
+/* How many page faults have had to wait for a drive. Both are 0 where the system does not tell. */
+uint64_t os_major_faults(void);
+uint64_t os_major_faults_of_thread(void);
 
 /* ---- Processors ---- */
 
@@ -311,7 +322,8 @@ const char *os_error_words(int code, char *text, size_t capacity);
 /* ---- For programs only: the rest changes or keeps state of the whole process ---- */
 
 /* Call first in main. Makes the arguments UTF-8 and the standard streams binary, lets the console show
- * UTF-8 and colour, turns a closed pipe into a failed write, and allows thousands of open files. */
+ * UTF-8 and colour, turns a closed pipe into a failed write, allows thousands of open files, and keeps a
+ * hidden window from slowing the program. */
 void os_program_start(int *argc, char ***argv);
 
 /* From now on a fault on a mapping whose file was cut short or cannot be read prints the line and

@@ -180,6 +180,9 @@ static bool rename_guarded(file_draft *draft, replacement_rule *may_replace, slu
     sluice_error objection = {.status = SLUICE_E_IO};
     if (may_replace && may_replace(draft->path, &objection))
         return os_replace(draft->partial, draft->path, error);
+    /* The rule could not tell, which is a failure like any other. */
+    if (objection.status == SLUICE_E_MEMORY || (may_replace && objection.status == SLUICE_E_IO))
+        return fail(error, objection.status, "%s", objection.message);
     draft->set_aside = true;
     return fail(error, objection.status,
                 "%s appeared in the meantime, and is kept; the finished file is %s, so rename that",

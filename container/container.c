@@ -21,7 +21,6 @@ struct container {
     model_desc desc;
     slab_layout layout;
     container_totals totals;
-    os_mapping trunk;
     uint32_t stored_layers;
     layer_index *layers; /* [stored_layers + 1], the last for NO_LAYER */
 };
@@ -132,16 +131,8 @@ static void hide_prediction_layers(container *file) {
     add_slab_totals(&file->desc, &file->layout, container_alignment(file), &file->totals);
 }
 
-static bool map_trunk(container *file, sluice_error *error) {
-    const piece *first = file->contents.pieces, *last = first + file->contents.counts[PIECE_TENSOR] - 1;
-    if (!os_map(file->handle, first->offset, trunk_bytes_to_end_of(file, last), &file->trunk, error))
-        return false;
-    os_advise(file->trunk.data, file->totals.resident, OS_HUGE);
-    return true;
-}
-
 static bool load(container *file, const char *path, bool with_prediction, sluice_error *error) {
-    file->handle = catalog_open(path, OS_READ, error);
+    file->handle = catalog_open(path, OS_READ_BESIDE_DIRECT, error);
     if (!file->handle || !catalog_read(file->handle, &file->contents, error) ||
         !read_description(file, error))
         return false;
@@ -153,7 +144,7 @@ static bool load(container *file, const char *path, bool with_prediction, sluice
         return fail_in(error, "%s", path);
     if (!with_prediction)
         hide_prediction_layers(file);
-    return map_trunk(file, error);
+    return true;
 }
 
 static container *open_layers(const char *path, bool with_prediction, sluice_error *error) {
@@ -204,7 +195,6 @@ container *container_imagine(const model_desc *desc, const container_types *type
 void container_close(container *file) {
     if (!file)
         return;
-    os_unmap(&file->trunk);
     free(file->layers);
     catalog_free(&file->contents);
     os_close(file->handle);
@@ -225,6 +215,10 @@ const char *container_path(const container *file) {
 
 os_info container_file_info(const container *file) {
     return *os_info_at_open(file->handle);
+}
+
+bool container_has_changed(const container *file) {
+    return os_file_changed(file->handle);
 }
 
 const model_desc *container_description(const container *file) {
@@ -270,25 +264,6 @@ bool container_check_hash(const container *file, const piece *part, uint64_t has
 
 const piece *container_tensor(const container *file, uint32_t layer, tensor_role role) {
     return layer == NO_LAYER || layer < file->desc.layer_count ? index_of(file, layer)->tensors[role] : NULL;
-}
-
-matrix container_matrix(const container *file, uint32_t layer, tensor_role role) {
-    const piece *tensor = container_tensor(file, layer, role);
-    if (!tensor)
-        return (matrix){0};
-    const void *data = tensor;
-    if (file->handle)
-        data = file->trunk.data + (tensor->offset - file->contents.pieces->offset);
-    return (matrix){data, tensor->type, tensor->rows, tensor->columns};
-}
-
-const float *container_rope_frequencies(const container *file, uint32_t layer) {
-    uint32_t owner = file->desc.layers[layer].has_frequencies ? layer : NO_LAYER;
-    return container_matrix(file, owner, ROLE_ROPE_FREQUENCIES).data;
-}
-
-const void *container_resident(const container *file) {
-    return file->trunk.data;
 }
 
 uint64_t container_alignment(const container *file) {

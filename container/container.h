@@ -13,11 +13,11 @@ typedef struct container container;
 /* A foreign file is SLUICE_E_FORMAT, a newer one SLUICE_E_UNSUPPORTED, and one that is cut short or
  * fails a checksum SLUICE_E_DAMAGED. */
 container *container_open(const char *path, sluice_error *error);
-/* The same, but as if it had no prediction layers: the description, the totals, the trunk's check and every
+/* The same, but as if it had no prediction layers: the description, the totals, the trunk and every
  * look-up leave them out. Only the list of pieces and the heat still cover the whole file. */
 container *container_open_main(const char *path, sluice_error *error);
 /* What converting would make of a valid description, without a file. It answers only for the description, the
- * totals, the tensors and the slabs' layout. Its matrices have addresses that must not be read. */
+ * totals, the tensors and the slabs' layout. */
 container *container_imagine(const model_desc *desc, const container_types *types, uint64_t alignment,
                              sluice_error *error);
 void container_close(container *file);
@@ -25,6 +25,8 @@ void container_close(container *file);
 const char *container_path(const container *file);
 /* The file's size and times when it was opened. */
 os_info container_file_info(const container *file);
+/* Whether those have changed since. */
+bool container_has_changed(const container *file);
 const model_desc *container_description(const container *file);
 /* A hash of the container's content. Rewriting the manifest does not change it. */
 uint64_t container_identity(const container *file);
@@ -34,7 +36,7 @@ container_totals container_totals_of(const container *file);
 /* All tensors, then all slabs, then all spares. */
 const piece *container_pieces(const container *file, size_t *count);
 
-/* A buffered positional read. */
+/* A positional read of any size. */
 bool container_read(const container *file, uint64_t offset, void *bytes, size_t size, sluice_error *error);
 
 /* Checks part->size bytes against the piece's checksum. The error names the file and the piece. */
@@ -42,43 +44,10 @@ bool container_check(const container *file, const piece *part, const void *bytes
 /* The same, given the hash of the bytes. */
 bool container_check_hash(const container *file, const piece *part, uint64_t hash, sluice_error *error);
 
-/* ---- The trunk ---- */
+/* ---- The trunk, whose weights trunk.h brings into memory ---- */
 
 /* NULL if the model has no such tensor. */
 const piece *container_tensor(const container *file, uint32_t layer, tensor_role role);
-
-/* The first of a tensor's matrices, in the mapping and aligned to 64 bytes; all zeros if there is no
- * such tensor. */
-matrix container_matrix(const container *file, uint32_t layer, tensor_role role);
-
-/* The rope.dims / 2 frequencies that a layer rotates by: its own, or else the model's. */
-const float *container_rope_frequencies(const container *file, uint32_t layer);
-
-/* The start of the container_totals.resident bytes that every token uses. */
-const void *container_resident(const container *file);
-
-/* Checks every trunk tensor, in parallel. That leaves the trunk in memory, but for an untied embedding. */
-bool container_check_trunk(const container *file, const sluice_monitor *monitor, sluice_error *error);
-
-/* Checks it again if the file has changed since it was opened. */
-bool container_recheck_trunk(const container *file, sluice_error *error);
-
-/* Whether only the GPU holds this tensor, when it runs the first `first_host_layer` layers (and the head, if
- * that is all of them, and no prediction layer needs it). The host always keeps norms and routers, since it
- * computes experts too. */
-bool container_tensor_leaves_host(const container *file, const piece *tensor, uint32_t first_host_layer);
-/* As container_check_trunk, but does not bring such tensors into memory. */
-bool container_check_host_trunk(const container *file, uint32_t first_host_layer,
-                                const sluice_monitor *monitor, sluice_error *error);
-
-/* Writes `hidden` floats, without making an untied embedding resident. `scratch` is aligned as by
- * malloc and holds container_embedding_scratch() bytes. `token` is below the vocabulary size. */
-bool container_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
-                             sluice_error *error);
-/* The same, but never from the mapping: for a tied embedding that has left the host. */
-bool container_read_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
-                                  sluice_error *error);
-size_t container_embedding_scratch(const container *file);
 
 /* ---- Slabs ---- */
 

@@ -6,14 +6,14 @@
 #include "base/buffer.h"
 
 bool scanned_file_open(const char *path, os_open_mode mode, scanned_file *file, sluice_error *error) {
-    file->buffered = catalog_open(path, mode, error);
-    file->direct = file->buffered ? os_open(path, OS_READ_DIRECT, NULL) : NULL;
-    return file->buffered != NULL;
+    file->handle = catalog_open(path, mode == OS_READ ? OS_READ_BESIDE_DIRECT : mode, error);
+    file->direct = file->handle ? os_open(path, OS_READ_DIRECT, NULL) : NULL;
+    return file->handle != NULL;
 }
 
 void scanned_file_close(scanned_file *file) {
     os_close(file->direct);
-    os_close(file->buffered);
+    os_close(file->handle);
 }
 
 static void pad_to(integrity_scan *scan, uint64_t offset) {
@@ -67,7 +67,7 @@ static const uint8_t *read_chunk(const scanned_file *file, uint64_t offset, size
     size_t lead = offset % OS_DIRECT_ALIGNMENT, blocks = round_up(lead + size, OS_DIRECT_ALIGNMENT);
     bool ok =
         (file->direct && os_read(file->direct, offset - lead, worker->buffer, blocks, &worker->error)) ||
-        os_read(file->buffered, offset, worker->buffer + lead, size, &worker->error);
+        os_read(file->handle, offset, worker->buffer + lead, size, &worker->error);
     return ok ? worker->buffer + lead : NULL;
 }
 

@@ -24,7 +24,7 @@ typedef struct {
 
 /* Reads go past the page cache where they can, so that it is the drive's bytes that are checked. */
 typedef struct {
-    os_file *buffered;
+    os_file *handle;
     os_file *direct; /* may be NULL */
 } scanned_file;
 

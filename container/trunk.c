@@ -1,111 +1,205 @@
-/* Checking the trunk and reading the embedding, without ever touching an untied embedding's mapping. */
-#include "base/os.h"
+#include "container/trunk.h"
+
+#include <stdlib.h>
+
 #include "base/parallel_job.h"
 #include "container/catalog.h"
-#include "container/container.h"
 
-static bool is_on_demand(const container *file, const piece *tensor) {
-    return tensor->role == ROLE_EMBEDDING && !container_description(file)->tied_head;
+static const piece *first_tensor(const container *file) {
+    return container_catalog(file)->pieces;
 }
 
-bool container_tensor_leaves_host(const container *file, const piece *tensor, uint32_t first_host_layer) {
-    const model_desc *desc = container_description(file);
-    if (tensor->layer == NO_LAYER)
-        return tensor->role == (desc->tied_head ? ROLE_EMBEDDING : ROLE_HEAD) &&
-               first_host_layer == desc->layer_count;
-    tensor_shape shape;
-    return tensor->layer < first_host_layer && tensor_shape_of(desc, tensor->layer, tensor->role, &shape) &&
-           shape.precision == PRECISION_TRUNK;
+static size_t tensor_count(const container *file) {
+    return container_catalog(file)->counts[PIECE_TENSOR];
 }
 
-typedef struct {
-    const container *file;
-    uint32_t first_host_layer;
-} trunk_check;
-
-static bool is_used_on_host(const container *file, const piece *tensor, uint32_t first_host_layer) {
-    bool is_hidden = !container_tensor(file, tensor->layer, tensor->role);
-    return !is_hidden &&
-           (tensor->role == ROLE_EMBEDDING || !container_tensor_leaves_host(file, tensor, first_host_layer));
+static uint64_t place_of(const container *file, const piece *tensor) {
+    return tensor->offset - first_tensor(file)->offset;
 }
 
-/* Goes through the tensors backwards, so that the largest, the embedding and the head, start first. */
-static bool check_tensor(void *context, size_t index, sweep_worker *worker) {
-    const trunk_check *check = context;
-    const container *file = check->file;
-    const catalog *contents = container_catalog(file);
-    const piece *tensor = &contents->pieces[contents->counts[PIECE_TENSOR] - 1 - index];
-    if (!is_used_on_host(file, tensor, check->first_host_layer))
-        return true;
-    const uint8_t *mapped = container_matrix(file, tensor->layer, tensor->role).data;
-    bool is_read =
-        is_on_demand(file, tensor) || container_tensor_leaves_host(file, tensor, check->first_host_layer);
-    for (uint64_t done = 0; done < tensor->size; done += SWEEP_CHUNK) {
-        size_t size = min_u64(SWEEP_CHUNK, tensor->size - done);
-        if (is_read) {
-            if (!container_read(file, tensor->offset + done, worker->buffer, size, &worker->error))
-                return false;
-            hash_stream_add(worker->hash, worker->buffer, size);
-        } else {
-            os_advise(mapped + done, size, OS_POPULATE);
-            hash_stream_add(worker->hash, mapped + done, size);
-        }
-        if (!sweep_advance(worker, size))
-            return false;
-    }
-    return container_check_hash(file, tensor, hash_stream_digest(worker->hash), &worker->error);
-}
-
-bool container_check_host_trunk(const container *file, uint32_t first_host_layer,
-                                const sluice_monitor *monitor, sluice_error *error) {
-    const catalog *contents = container_catalog(file);
-    sweep_plan plan = {
-        .job = check_tensor,
-        .context = &(trunk_check){file, first_host_layer},
-        .job_count = contents->counts[PIECE_TENSOR],
-        .monitor = monitor,
-        .stage = "loading",
-    };
-    for (size_t i = 0; i < plan.job_count; i++)
-        if (is_used_on_host(file, &contents->pieces[i], first_host_layer))
-            plan.total_bytes += contents->pieces[i].size;
-    return sweep_run(&plan, error);
-}
-
-bool container_check_trunk(const container *file, const sluice_monitor *monitor, sluice_error *error) {
-    return container_check_host_trunk(file, 0, monitor, error);
-}
-
-bool container_recheck_trunk(const container *file, sluice_error *error) {
-    return !os_file_changed(container_handle(file)) || container_check_trunk(file, NULL, error);
-}
-
-/* The fewest rows that lie together in the file. */
-static uint32_t rows_per_read(weight_type type) {
-    return WEIGHT_FORMATS[type].block_rows;
-}
-
-size_t container_embedding_scratch(const container *file) {
-    const piece *tensor = container_tensor(file, NO_LAYER, ROLE_EMBEDDING);
-    return matrix_bytes(tensor->type, rows_per_read(tensor->type), tensor->columns);
-}
-
-bool container_read_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
-                                  sluice_error *error) {
-    const piece *tensor = container_tensor(file, NO_LAYER, ROLE_EMBEDDING);
-    matrix rows = {scratch, tensor->type, rows_per_read(tensor->type), tensor->columns};
-    size_t size = container_embedding_scratch(file);
-    if (!container_read(file, tensor->offset + (uint64_t)(token / rows.rows) * size, scratch, size, error))
+bool trunk_map(const container *file, host_trunk *trunk, sluice_error *error) {
+    const piece *first = first_tensor(file), *last = first + tensor_count(file) - 1;
+    *trunk = (host_trunk){.file = file};
+    if (!os_map(container_handle(file), first->offset, place_of(file, last) + last->size, &trunk->mapping,
+                error))
         return false;
-    matrix_read_row(&rows, token % rows.rows, values);
+    trunk->data = trunk->mapping.data;
+    os_advise(trunk->data, container_totals_of(file).resident, OS_HUGE);
     return true;
 }
 
-bool container_embedding_row(const container *file, uint32_t token, void *scratch, float *values,
-                             sluice_error *error) {
-    if (!container_description(file)->tied_head)
-        return container_read_embedding_row(file, token, scratch, values, error);
-    matrix rows = container_matrix(file, NO_LAYER, ROLE_EMBEDDING);
-    matrix_read_row(&rows, token, values);
+bool trunk_reserve(const container *file, host_trunk *trunk, sluice_error *error) {
+    *trunk = (host_trunk){file, .data = os_pages_reserve(container_totals_of(file).resident, true)};
+    return trunk->data || fail_memory(error);
+}
+
+void trunk_close(host_trunk *trunk) {
+    if (trunk->data && !trunk->mapping.data)
+        os_pages_free((void *)trunk->data, container_totals_of(trunk->file).resident);
+    os_unmap(&trunk->mapping);
+    free(trunk->band_hashes);
+    *trunk = (host_trunk){0};
+}
+
+matrix trunk_matrix(const host_trunk *trunk, uint32_t layer, tensor_role role) {
+    const piece *tensor = container_tensor(trunk->file, layer, role);
+    if (!tensor)
+        return (matrix){0};
+    const void *data = trunk->data ? (const void *)(trunk->data + place_of(trunk->file, tensor)) : tensor;
+    return (matrix){data, tensor->type, tensor->rows, tensor->columns};
+}
+
+/* ---- What the host keeps ---- */
+
+bool tensor_leaves_host(const container *file, const piece *tensor, uint32_t gpu_layers) {
+    const model_desc *desc = container_description(file);
+    if (tensor->layer == NO_LAYER)
+        return tensor->role == (desc->tied_head ? ROLE_EMBEDDING : ROLE_HEAD) &&
+               gpu_layers == desc->layer_count;
+    tensor_shape shape;
+    return tensor->layer < gpu_layers && tensor_shape_of(desc, tensor->layer, tensor->role, &shape) &&
+           shape.precision == PRECISION_TRUNK;
+}
+
+uint64_t trunk_gpu_prefix(const container *file, uint32_t gpu_layers) {
+    for (const piece *tensor = first_tensor(file) + tensor_count(file); tensor-- > first_tensor(file);)
+        if (tensor_leaves_host(file, tensor, gpu_layers))
+            return place_of(file, tensor) + tensor->size;
+    return 0;
+}
+
+static bool is_kept(const host_trunk *trunk, const piece *tensor) {
+    const container *file = trunk->file;
+    bool is_hidden = !container_tensor(file, tensor->layer, tensor->role);
+    bool is_untied = tensor->role == ROLE_EMBEDDING && !container_description(file)->tied_head;
+    return !is_hidden && !is_untied && !tensor_leaves_host(file, tensor, trunk->gpu_layers);
+}
+
+static uint64_t band_bytes(const piece *embedding) {
+    return matrix_bytes(embedding->type, TILE_ROWS, embedding->columns);
+}
+
+/* ---- Loading ---- */
+
+typedef struct {
+    const host_trunk *trunk;
+    uint64_t *band_hashes; /* to fill, or NULL */
+} loading;
+
+static bool is_wanted(const loading *work, const piece *tensor) {
+    return is_kept(work->trunk, tensor) || (tensor->role == ROLE_EMBEDDING && work->band_hashes);
+}
+
+static bool bring_in(const host_trunk *trunk, uint64_t place, size_t size, sluice_error *error) {
+    void *data = (void *)(trunk->data + place);
+    if (trunk->mapping.data) {
+        os_advise(data, size, OS_POPULATE);
+        return true;
+    }
+    if (!os_pages_commit(data, size))
+        return fail_memory(error);
+    return container_read(trunk->file, first_tensor(trunk->file)->offset + place, data, size, error);
+}
+
+static bool hash_kept(const host_trunk *trunk, const piece *tensor, sweep_worker *worker) {
+    uint64_t place = place_of(trunk->file, tensor), end = place + tensor->size;
+    for (size_t size; place < end; place += size) {
+        size = min_u64(SWEEP_CHUNK, end - place);
+        if (!bring_in(trunk, place, size, &worker->error))
+            return false;
+        hash_stream_add(worker->hash, trunk->data + place, size);
+        if (!sweep_advance(worker, size))
+            return false;
+    }
+    return true;
+}
+
+static bool hash_bands(const loading *work, const piece *embedding, sweep_worker *worker) {
+    uint64_t band = band_bytes(embedding), step = max_u64(SWEEP_CHUNK / band, 1) * band;
+    uint8_t *bands = os_pages_allocate(step, false);
+    bool ok = bands || fail_memory(&worker->error);
+    for (uint64_t done = 0; ok && done < embedding->size; done += step) {
+        size_t size = min_u64(step, embedding->size - done);
+        ok = container_read(work->trunk->file, embedding->offset + done, bands, size, &worker->error) &&
+             sweep_advance(worker, size);
+        hash_stream_add(worker->hash, bands, size);
+        for (size_t at = 0; at < size; at += band)
+            work->band_hashes[(done + at) / band] = hash_bytes(bands + at, min_u64(band, size - at));
+    }
+    os_pages_free(bands, step);
+    return ok;
+}
+
+/* Goes through the tensors backwards, so that the largest, the embedding and the head, start first. */
+static bool load_tensor(void *context, size_t index, sweep_worker *worker) {
+    const loading *work = context;
+    const container *file = work->trunk->file;
+    const piece *tensor = first_tensor(file) + tensor_count(file) - 1 - index;
+    if (!is_wanted(work, tensor))
+        return true;
+    return (is_kept(work->trunk, tensor) ? hash_kept(work->trunk, tensor, worker)
+                                         : hash_bands(work, tensor, worker)) &&
+           container_check_hash(file, tensor, hash_stream_digest(worker->hash), &worker->error);
+}
+
+static bool load_tensors(loading work, const sluice_monitor *monitor, sluice_error *error) {
+    const container *file = work.trunk->file;
+    sweep_plan plan = {load_tensor, &work, tensor_count(file), monitor, .stage = "loading"};
+    for (const piece *tensor = first_tensor(file); tensor < first_tensor(file) + plan.job_count; tensor++)
+        plan.total_bytes += is_wanted(&work, tensor) ? tensor->size : 0;
+    return sweep_run(&plan, error);
+}
+
+/* Among a GPU's layers the host keeps only small tensors, each of which would take a whole huge page. */
+static bool prepare_copy(const host_trunk *trunk, sluice_error *error) {
+    uint64_t prefix = trunk_gpu_prefix(trunk->file, trunk->gpu_layers);
+    uint64_t rest = container_totals_of(trunk->file).resident - prefix;
+    os_advise(trunk->data + prefix, rest, OS_HUGE);
+    os_advise(trunk->data, prefix, OS_NOT_HUGE);
+    return os_pages_commit((void *)(trunk->data + prefix), rest) || fail_memory(error);
+}
+
+bool trunk_load(host_trunk *trunk, uint32_t gpu_layers, const sluice_monitor *monitor, sluice_error *error) {
+    const piece *embedding = container_tensor(trunk->file, NO_LAYER, ROLE_EMBEDDING);
+    trunk->gpu_layers = gpu_layers;
+    if (!trunk->mapping.data && !prepare_copy(trunk, error))
+        return false;
+    if (trunk->band_hashes || is_kept(trunk, embedding))
+        return load_tensors((loading){trunk, NULL}, monitor, error);
+    trunk->band_hashes = calloc(ceil_div(embedding->rows, TILE_ROWS), sizeof *trunk->band_hashes);
+    return trunk->band_hashes ? load_tensors((loading){trunk, trunk->band_hashes}, monitor, error)
+                              : fail_memory(error);
+}
+
+bool trunk_recheck(const host_trunk *trunk, sluice_error *error) {
+    return !trunk->mapping.data || load_tensors((loading){trunk, NULL}, NULL, error);
+}
+
+/* ---- The embedding ---- */
+
+static bool read_band(const host_trunk *trunk, os_file *source, uint32_t token, void *bytes,
+                      sluice_error *error) {
+    const piece *embedding = container_tensor(trunk->file, NO_LAYER, ROLE_EMBEDDING);
+    uint64_t band = token / TILE_ROWS, start = band * band_bytes(embedding);
+    size_t size = min_u64(band_bytes(embedding), embedding->size - start);
+    if (!os_read(source, embedding->offset + start, bytes, size, error))
+        return false;
+    return hash_bytes(bytes, size) == trunk->band_hashes[band] ||
+           fail(error, SLUICE_E_DAMAGED, "%s: the embedding is damaged at token %u (its checksum fails); %s",
+                os_file_path(source), token, DAMAGE_REMEDY);
+}
+
+bool trunk_embedding_row(const host_trunk *trunk, os_file *source, uint32_t token, void *scratch,
+                         float *values, sluice_error *error) {
+    const piece *embedding = container_tensor(trunk->file, NO_LAYER, ROLE_EMBEDDING);
+    if (is_kept(trunk, embedding)) {
+        matrix rows = trunk_matrix(trunk, NO_LAYER, ROLE_EMBEDDING);
+        matrix_read_row(&rows, token, values);
+        return true;
+    }
+    if (!read_band(trunk, source, token, scratch, error))
+        return false;
+    matrix_read_row(&(matrix){scratch, embedding->type, TILE_ROWS, embedding->columns}, token % TILE_ROWS,
+                    values);
     return true;
 }

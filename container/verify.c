@@ -18,11 +18,10 @@ bool sluice_verify(const char *path, const sluice_monitor *monitor, sluice_verdi
     *verdict = (sluice_verdict){0};
     scanned_file file = {0};
     integrity_scan scan = {0};
-    bool ok = scanned_file_open(path, OS_READ, &file, error) &&
-              catalog_read(file.buffered, &scan.contents, error) && integrity_scan_list(&scan, error) &&
-              integrity_scan_check(&scan, &file, monitor, error) &&
-              integrity_scan_report(&scan, verdict, error) &&
-              (verdict->damage_count || check_opens(path, error));
+    bool ok =
+        scanned_file_open(path, OS_READ, &file, error) && catalog_read(file.handle, &scan.contents, error) &&
+        integrity_scan_list(&scan, error) && integrity_scan_check(&scan, &file, monitor, error) &&
+        integrity_scan_report(&scan, verdict, error) && (verdict->damage_count || check_opens(path, error));
     integrity_scan_free(&scan);
     scanned_file_close(&file);
     return ok;
@@ -60,7 +59,7 @@ static bool check_same_content(const catalog *contents, os_file *other, sluice_e
 
 /* Takes the catalog from the file if it can, and else from the copy. */
 static bool find_catalog(repair *work, sluice_error *error) {
-    os_file *file = work->file.buffered, *copy = work->copy.buffered, *other = copy;
+    os_file *file = work->file.handle, *copy = work->copy.handle, *other = copy;
     os_info file_info, copy_info;
     if (!os_file_info(file, &file_info, error) || !os_file_info(copy, &copy_info, error))
         return false;
@@ -87,9 +86,9 @@ static bool overwrite(const repair *work, const region *range, sweep_worker *wor
         size_t size = min_u64(SWEEP_CHUNK, range->size - done);
         if (range->kind == REGION_PADDING)
             memset(worker->buffer, 0, size);
-        else if (!os_read(work->copy.buffered, range->offset + done, worker->buffer, size, &worker->error))
+        else if (!os_read(work->copy.handle, range->offset + done, worker->buffer, size, &worker->error))
             return false;
-        if (!os_write(work->file.buffered, range->offset + done, worker->buffer, size, &worker->error))
+        if (!os_write(work->file.handle, range->offset + done, worker->buffer, size, &worker->error))
             return false;
     }
     return true;
@@ -126,7 +125,7 @@ static bool mend(repair *work, const sluice_monitor *monitor, sluice_error *erro
     for (size_t i = 0; i < work->scan.count; i++)
         if (work->scan.regions[i].health != HEALTH_INTACT)
             plan.total_bytes += work->scan.regions[i].size;
-    if (!sweep_run(&plan, error) || !os_sync(work->file.buffered, error))
+    if (!sweep_run(&plan, error) || !os_sync(work->file.handle, error))
         return false;
     plan.job = recheck_job;
     plan.stage = "checking the repair";
@@ -135,8 +134,8 @@ static bool mend(repair *work, const sluice_monitor *monitor, sluice_error *erro
 
 static bool restore_size(repair *work, bool *resized, sluice_error *error) {
     uint64_t size = work->scan.contents.block.file_size;
-    *resized = os_file_size(work->file.buffered) != size;
-    return !*resized || os_truncate(work->file.buffered, size, error);
+    *resized = os_file_size(work->file.handle) != size;
+    return !*resized || os_truncate(work->file.handle, size, error);
 }
 
 bool sluice_repair(const char *path, const char *copy, const sluice_monitor *monitor, sluice_verdict *verdict,
@@ -145,7 +144,7 @@ bool sluice_repair(const char *path, const char *copy, const sluice_monitor *mon
     repair work = {0};
     bool ok = scanned_file_open(path, OS_UPDATE, &work.file, error) &&
               scanned_file_open(copy, OS_READ, &work.copy, error) && find_catalog(&work, error) &&
-              os_lock_file(work.file.buffered, false, error) && integrity_scan_list(&work.scan, error) &&
+              os_lock_file(work.file.handle, false, error) && integrity_scan_list(&work.scan, error) &&
               restore_size(&work, &verdict->resized, error) &&
               integrity_scan_check(&work.scan, &work.file, monitor, error) && mend(&work, monitor, error) &&
               integrity_scan_report(&work.scan, verdict, error);

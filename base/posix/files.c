@@ -47,6 +47,7 @@ int system_open(const char *path, os_open_mode mode, system_handle *handle) {
     static const int flags[] = {
         [OS_READ] = O_RDONLY | O_NONBLOCK,
         [OS_READ_DIRECT] = O_RDONLY | O_NONBLOCK,
+        [OS_READ_BESIDE_DIRECT] = O_RDONLY | O_NONBLOCK,
         [OS_UPDATE] = O_RDWR,
         [OS_CREATE] = O_RDWR | O_CREAT | O_TRUNC,
         [OS_CREATE_OR_KEEP] = O_RDWR | O_CREAT,

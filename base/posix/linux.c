@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -55,10 +56,24 @@ void posix_discard(void *pages, size_t size) {
 
 int posix_advice(os_advice advice) {
     static const int constants[] = {
-        [OS_WILL_NEED] = MADV_WILLNEED, [OS_DONT_NEED] = MADV_DONTNEED, [OS_POPULATE] = MADV_POPULATE_READ,
-        [OS_RANDOM] = MADV_RANDOM,      [OS_HUGE] = MADV_HUGEPAGE,      [OS_ALLOCATE] = MADV_POPULATE_WRITE,
+        [OS_WILL_NEED] = MADV_WILLNEED, [OS_DONT_NEED] = MADV_DONTNEED,  [OS_POPULATE] = MADV_POPULATE_READ,
+        [OS_RANDOM] = MADV_RANDOM,      [OS_HUGE] = MADV_HUGEPAGE,       [OS_ALLOCATE] = MADV_POPULATE_WRITE,
+        [OS_NORMAL] = MADV_NORMAL,      [OS_NOT_HUGE] = MADV_NOHUGEPAGE,
     };
     return constants[advice];
+}
+
+static uint64_t major_faults(int whose) {
+    struct rusage usage;
+    return getrusage(whose, &usage) == 0 ? (uint64_t)usage.ru_majflt : 0;
+}
+
+uint64_t os_major_faults(void) {
+    return major_faults(RUSAGE_SELF);
+}
+
+uint64_t os_major_faults_of_thread(void) {
+    return major_faults(RUSAGE_THREAD);
 }
 
 void os_drop_cache(os_file *file, uint64_t offset, uint64_t size) {

@@ -53,10 +53,21 @@ int posix_advice(os_advice advice) {
         [OS_DONT_NEED] = MADV_DONTNEED,
         [OS_POPULATE] = -1,
         [OS_RANDOM] = MADV_RANDOM,
+        [OS_NORMAL] = MADV_NORMAL,
         [OS_HUGE] = -1,
+        [OS_NOT_HUGE] = -1,
         [OS_ALLOCATE] = -1,
     };
     return constants[advice];
+}
+
+/* macOS has no count for a thread, and the other is of no use alone. */
+uint64_t os_major_faults(void) {
+    return 0;
+}
+
+uint64_t os_major_faults_of_thread(void) {
+    return 0;
 }
 
 void os_drop_cache(os_file *file, uint64_t offset, uint64_t size) {

@@ -8,6 +8,9 @@
 /* 1970, in the system's ticks of 100 ns since 1601. */
 #define UNIX_EPOCH_TICKS 116444736000000000
 
+#define LARGEST_SECTOR (64 * KIB)
+#define MAX_SECTOR_SPAN (2 * MIB + LARGEST_SECTOR)
+
 /* ---- Open files ---- */
 
 static int open_handle(const char *path, DWORD access, DWORD disposition, DWORD flags, HANDLE *handle) {
@@ -31,6 +34,8 @@ int system_open(const char *path, os_open_mode mode, system_handle *handle) {
         [OS_CREATE_OR_KEEP] = {GENERIC_READ | GENERIC_WRITE, OPEN_ALWAYS, FILE_FLAG_OVERLAPPED},
         [OS_READ_STREAM] = {GENERIC_READ, OPEN_EXISTING, FILE_FLAG_SEQUENTIAL_SCAN},
     };
+    if (mode == OS_READ_BESIDE_DIRECT)
+        return system_open(path, OS_READ_DIRECT, handle) ? system_open(path, OS_READ, handle) : 0;
     if (mode != OS_READ_STREAM || strcmp(path, "-") != 0)
         return open_handle(path, modes[mode].access, modes[mode].disposition, modes[mode].flags,
                            &handle->pointer);
@@ -59,12 +64,33 @@ static int end_operation(os_file *file, OVERLAPPED *operation, BOOL done, size_t
     return code == ERROR_HANDLE_EOF ? 0 : code;
 }
 
-int system_read(os_file *file, uint64_t offset, void *data, size_t size, size_t *count) {
+static int read_once(os_file *file, uint64_t offset, void *data, size_t size, size_t *count) {
     OVERLAPPED operation;
     if (!begin_operation(&operation, offset))
         return last_code();
     return end_operation(file, &operation, ReadFile(handle_of(file), data, (DWORD)size, NULL, &operation),
                          count);
+}
+
+/* Reads the whole sectors around the start of the range. */
+static int read_by_sectors(os_file *file, uint64_t offset, void *data, size_t size, size_t *count) {
+    size_t lead = offset % LARGEST_SECTOR, moved = 0;
+    size_t span = min_u64(round_up(lead + size, LARGEST_SECTOR), MAX_SECTOR_SPAN);
+    uint8_t *sectors = os_pages_allocate(span, false);
+    if (!sectors)
+        return ERROR_NOT_ENOUGH_MEMORY;
+    int code = read_once(file, offset - lead, sectors, span, &moved);
+    *count = min_u64(saturating_sub(moved, lead), size);
+    memcpy(data, sectors + lead, *count);
+    os_pages_free(sectors, span);
+    return code;
+}
+
+int system_read(os_file *file, uint64_t offset, void *data, size_t size, size_t *count) {
+    bool is_aligned = (offset | size | (uintptr_t)data) % LARGEST_SECTOR == 0;
+    return file->mode == OS_READ_BESIDE_DIRECT && !is_aligned
+               ? read_by_sectors(file, offset, data, size, count)
+               : read_once(file, offset, data, size, count);
 }
 
 int system_write(os_file *file, uint64_t offset, const void *data, size_t size, size_t *count) {

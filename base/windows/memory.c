@@ -138,3 +138,12 @@ uint64_t os_resident_bytes(void) {
 uint64_t os_peak_resident_bytes(void) {
     return own_counters().PeakWorkingSetSize;
 }
+
+/* Windows counts hard faults only in a listing of every process, which is too slow to ask for. */
+uint64_t os_major_faults(void) {
+    return 0;
+}
+
+uint64_t os_major_faults_of_thread(void) {
+    return 0;
+}

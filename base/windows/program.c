@@ -48,7 +48,16 @@ static void allow_escape_codes(FILE *stream) {
                        mode | ENABLE_PROCESSED_OUTPUT | ENABLE_VIRTUAL_TERMINAL_PROCESSING);
 }
 
+/* Otherwise Windows slows the clock of a program whose window is hidden, and moves it to efficiency cores. */
+static void refuse_power_throttling(void) {
+    PROCESS_POWER_THROTTLING_STATE state = {.Version = PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+                                            .ControlMask = PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+                                            .StateMask = 0};
+    SetProcessInformation(GetCurrentProcess(), ProcessPowerThrottling, &state, sizeof state);
+}
+
 void os_program_start(int *argc, char ***argv) {
+    refuse_power_throttling();
     use_utf8_arguments(argc, argv);
     _setmode(_fileno(stdin), _O_BINARY);
     _setmode(_fileno(stdout), _O_BINARY);

@@ -169,7 +169,7 @@ static bool write_output(const export_job *job, const sluice_monitor *monitor, s
              "leaving out the multi-token prediction layers, which this container holds only as spares");
     export_folder folder = {.path = job->folder};
     bool is_whole = export_write_shards(job->file, &job->plan, &folder, monitor, error) &&
-                    container_recheck_trunk(job->file, error) && write_side_files(job, &folder, error) &&
+                    write_side_files(job, &folder, error) &&
                     write_json(&folder, INDEX_NAME, make_index(&job->plan), error) &&
                     write_json(&folder, CONFIG_NAME, make_config(job), error);
     return export_folder_close(&folder, is_whole, error);

@@ -4,11 +4,13 @@
 
 #include "base/json.h"
 #include "base/os.h"
+#include "container/trunk.h"
 
 enum { WINDOW_VALUES = 1 << 24, HEADER_SIZE_BYTES = 8 };
 
 typedef struct {
     const container *file;
+    host_trunk trunk;
     const sluice_monitor *monitor;
     uint64_t done, total;
     float *window, *row;
@@ -24,7 +26,7 @@ shard_name export_shard_name(const export_plan *plan, uint32_t shard) {
 
 static bool open_trunk_matrix(exporter *self, const export_part *part, matrix *weights, sluice_error *error) {
     const piece *from = part->from;
-    *weights = container_matrix(self->file, from->layer, from->role);
+    *weights = trunk_matrix(&self->trunk, from->layer, from->role);
     if (self->checked_tensor != from && !container_check(self->file, from, weights->data, error))
         return false;
     self->checked_tensor = from;
@@ -167,7 +169,7 @@ static bool allocate_buffers(exporter *self, const export_plan *plan, sluice_err
 bool export_write_shards(const container *file, const export_plan *plan, export_folder *folder,
                          const sluice_monitor *monitor, sluice_error *error) {
     exporter self = {.file = file, .monitor = monitor, .total = plan->bytes};
-    bool ok = allocate_buffers(&self, plan, error);
+    bool ok = trunk_map(file, &self.trunk, error) && allocate_buffers(&self, plan, error);
     const export_tensor *end = plan->tensors;
     for (uint32_t shard = 0; ok && shard < plan->shard_count; shard++) {
         const export_tensor *first = end;
@@ -177,6 +179,9 @@ bool export_write_shards(const container *file, const export_plan *plan, export_
         ok = export_file_open(folder, export_shard_name(plan, shard).text, &draft, error) &&
              export_file_close(folder, &draft, write_shard(&self, draft.file, first, end, error), error);
     }
+    /* A write to the file could have changed a tensor between its check and its use. */
+    ok = ok && (!container_has_changed(file) || trunk_load(&self.trunk, 0, NULL, error));
+    trunk_close(&self.trunk);
     free(self.window);
     free(self.row);
     free(self.slab);

@@ -25,9 +25,9 @@ cpu_executor cpu_plan(const model_program *program, uint32_t thread_count) {
     return (cpu_executor){.program = program, .thread_count = thread_count};
 }
 
-bool cpu_start(cpu_executor *cpu, const container *file, const char *kernels, sluice_error *error) {
-    cpu->file = file;
-    cpu->weights = weights_bind(file);
+bool cpu_start(cpu_executor *cpu, const host_trunk *trunk, const char *kernels, sluice_error *error) {
+    cpu->file = trunk->file;
+    cpu->weights = weights_bind(trunk);
     cpu->threads = thread_pool_new(cpu->thread_count);
     if (!cpu->weights || !cpu->threads)
         return fail_memory(error);

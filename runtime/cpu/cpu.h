@@ -21,7 +21,8 @@ typedef struct {
     store *experts;
     double wait_seconds, expert_seconds;
     const pass_observer *observer; /* NULL unless calibrating */
-    bool drops_trunk; /* weights leave memory once they are used, as the budget gave them to a GPU */
+    /* NULL, or a mapping whose weights leave memory once they are used, as the budget gave them to a GPU. */
+    const host_trunk *borrowed_trunk;
 } cpu_executor;
 
 extern const executor_type CPU_EXECUTOR;
@@ -31,7 +32,7 @@ cpu_executor cpu_plan(const model_program *program, uint32_t thread_count);
 
 /* Set `experts` before the first pass. `kernels` is as for cpu_kernels_select. Stop it even after a failure.
  */
-bool cpu_start(cpu_executor *cpu, const container *file, const char *kernels, sluice_error *error);
+bool cpu_start(cpu_executor *cpu, const host_trunk *trunk, const char *kernels, sluice_error *error);
 void cpu_stop(cpu_executor *cpu);
 
 #endif

@@ -67,10 +67,11 @@ void write_output(const cpu_pass *p, op_output output, size_t row, const float *
 /* ---- Products ---- */
 
 /* A fault maps the pages around it too, up to a huge one. Slabs lie outside the trunk, and stay. */
-static void drop_rows(const container *file, const matmul_job *job) {
+static void drop_rows(const host_trunk *mapped, const matmul_job *job) {
     const matrix *weights = job->weights;
-    const uint8_t *trunk = container_resident(file);
-    uint64_t size = container_totals_of(file).resident, first = (uintptr_t)weights->data - (uintptr_t)trunk;
+    const uint8_t *trunk = mapped->data;
+    uint64_t size = container_totals_of(mapped->file).resident,
+             first = (uintptr_t)weights->data - (uintptr_t)trunk;
     if (first >= size)
         return;
     first += matrix_bytes(weights->type, job->first_row, weights->columns);
@@ -82,8 +83,8 @@ static void drop_rows(const container *file, const matmul_job *job) {
 
 void multiply_job(const cpu_pass *p, const matmul_job *job) {
     p->kernels->matmul[job->weights->type](job);
-    if (p->cpu->drops_trunk)
-        drop_rows(p->cpu->file, job);
+    if (p->cpu->borrowed_trunk)
+        drop_rows(p->cpu->borrowed_trunk, job);
 }
 
 uint64_t bytes_held_by_task(weight_type type, uint32_t columns) {

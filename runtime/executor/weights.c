@@ -2,20 +2,20 @@
 
 #include <stdlib.h>
 
-static void bind_set(tensor_set *tensors, const container *file, uint32_t layer) {
+static void bind_set(tensor_set *tensors, const host_trunk *trunk, uint32_t layer) {
     for (tensor_role role = 0; role < TENSOR_ROLES; role++)
-        tensors->of[role] = container_matrix(file, layer, role);
+        tensors->of[role] = trunk_matrix(trunk, layer, role);
 }
 
-model_weights *weights_bind(const container *file) {
-    const model_desc *desc = container_description(file);
+model_weights *weights_bind(const host_trunk *trunk) {
+    const model_desc *desc = container_description(trunk->file);
     uint32_t count = desc->layer_count;
     model_weights *weights = malloc(sizeof *weights + count * sizeof *weights->layers);
     if (!weights)
         return NULL;
-    bind_set(&weights->global, file, NO_LAYER);
+    bind_set(&weights->global, trunk, NO_LAYER);
     for (uint32_t layer = 0; layer < count; layer++)
-        bind_set(&weights->layers[layer], file, layer);
+        bind_set(&weights->layers[layer], trunk, layer);
     /* A prediction layer puts the model's head behind its own final norm. */
     for (uint32_t layer = main_layers(desc); layer < count; layer++) {
         weights->layers[layer].of[ROLE_HEAD] = weights->global.of[ROLE_HEAD];

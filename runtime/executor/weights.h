@@ -2,7 +2,7 @@
 #ifndef RUNTIME_EXECUTOR_WEIGHTS_H
 #define RUNTIME_EXECUTOR_WEIGHTS_H
 
-#include "container/container.h"
+#include "container/trunk.h"
 #include "runtime/executor/operations.h"
 
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 } model_weights;
 
 /* As they lie in the container's mapping. The caller frees it; NULL when out of memory. */
-model_weights *weights_bind(const container *file);
+model_weights *weights_bind(const host_trunk *trunk);
 
 /* `layer` may be NO_LAYER. */
 static inline const matrix *weights_of(const model_weights *weights, uint32_t layer) {

@@ -125,9 +125,9 @@ void cards_keep(gpu_tier *gpu, uint32_t count) {
 
 /* The driver's count of free memory is of no use here, since it takes the file cache for used. */
 static uint64_t spare_ram(const gpu_tier *gpu) {
-    uint64_t host_trunk = container_totals_of(gpu->file).resident - gpu->share.trunk_taken;
+    uint64_t trunk_on_host = container_totals_of(gpu->file).resident - gpu->share.trunk_taken;
     uint64_t for_check = saturating_sub(gpu->share.check_bytes, gpu->options.session_ram);
-    return saturating_sub(gpu->options.shared_ram, host_trunk + gpu->share.host_bytes + for_check);
+    return saturating_sub(gpu->options.shared_ram, trunk_on_host + gpu->share.host_bytes + for_check);
 }
 
 /* WDDM does not refuse an allocation that is too large. It moves pages to RAM, which is many times slower. */

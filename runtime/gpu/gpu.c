@@ -38,7 +38,7 @@ static bool share_buffers(gpu_tier *gpu, sluice_error *error) {
 }
 
 static bool bind_weights(gpu_tier *gpu, sluice_error *error) {
-    gpu->weights = weights_bind(gpu->file);
+    gpu->weights = weights_bind(&(host_trunk){.file = gpu->file}); /* uploading gives the addresses */
     return gpu->weights || fail_memory(error);
 }
 

@@ -145,7 +145,8 @@ static bool plan(trial_rig *rig, gpu_tier *gpu, trial what, sluice_error *error)
     /* One thread is quick enough for so few rows, and each further one would hold weights of its own. */
     rig->cpu.thread_count = 1;
     rig->cpu.threads = NULL;
-    rig->cpu.drops_trunk = true;
+    rig->cpu.weights = NULL;
+    rig->cpu.borrowed_trunk = &rig->trunk;
     rig->memory_bytes = lay_out(rig);
     return true;
 }
@@ -166,7 +167,7 @@ bool trial_measure(gpu_tier *gpu, trial what, uint64_t *bytes, sluice_error *err
 
 bool trial_open(trial_rig *rig, gpu_tier *gpu, trial what, const store_options *experts,
                 sluice_error *error) {
-    if (!plan(rig, gpu, what, error))
+    if (!plan(rig, gpu, what, error) || !trunk_map(gpu->file, &rig->trunk, error))
         return false;
     uint64_t useful = (uint64_t)ROUTED_TRIAL_ROWS * gpu->program->max_top_k * gpu->slab_bytes;
     rig->experts =
@@ -177,11 +178,13 @@ bool trial_open(trial_rig *rig, gpu_tier *gpu, trial what, const store_options *
     rig->memory = os_pages_allocate(rig->memory_bytes, false);
     lay_out(rig);
     rig->cpu.threads = thread_pool_new(rig->cpu.thread_count);
-    return (rig->memory && rig->cpu.threads) || fail_memory(error);
+    rig->cpu.weights = weights_bind(&rig->trunk);
+    return (rig->memory && rig->cpu.threads && rig->cpu.weights) || fail_memory(error);
 }
 
 void trial_close(trial_rig *rig) {
-    thread_pool_free(rig->cpu.threads);
+    cpu_stop(&rig->cpu);
+    trunk_close(&rig->trunk);
     os_pages_free(rig->memory, rig->memory_bytes);
     free(rig->program);
 }

@@ -35,6 +35,7 @@ typedef struct {
     trial what;
     store_options experts; /* the settings of its stores */
     model_program *program;
+    host_trunk trunk; /* mapped, for the host does not hold what the cards do */
     cpu_executor cpu;
 
     void *memory;

@@ -25,14 +25,10 @@ uint64_t weights_bytes(const gpu_tier *gpu) {
 void weights_count_taken(gpu_tier *gpu) {
     size_t count;
     const piece *pieces = container_pieces(gpu->file, &count);
-    gpu->share.trunk_taken = gpu->share.trunk_prefix = 0;
-    for (const piece *tensor = pieces; tensor < pieces + count && tensor->kind == PIECE_TENSOR; tensor++) {
-        if (!container_tensor_leaves_host(gpu->file, tensor, gpu->share.layers))
-            continue;
-        gpu->share.trunk_taken += tensor->size;
-        gpu->share.trunk_prefix =
-            max_u64(gpu->share.trunk_prefix, tensor->offset + tensor->size - pieces->offset);
-    }
+    gpu->share.trunk_prefix = trunk_gpu_prefix(gpu->file, gpu->share.layers);
+    gpu->share.trunk_taken = 0;
+    for (const piece *tensor = pieces; tensor < pieces + count && tensor->kind == PIECE_TENSOR; tensor++)
+        gpu->share.trunk_taken += tensor_leaves_host(gpu->file, tensor, gpu->share.layers) ? tensor->size : 0;
 }
 
 typedef struct {

@@ -37,11 +37,9 @@ bool forward_fits(const pipeline *model, const batch *tokens) {
 }
 
 /* Every stream of the residual starts as the token's embedding. */
-static bool embed(const pipeline *model, const container *file, int32_t id, float *row, scratch space,
+static bool embed(const model_desc *desc, store *weights, int32_t id, float *row, scratch space,
                   sluice_error *error) {
-    const model_desc *desc = container_description(file);
-    if (!(model->head_is_on_device ? container_read_embedding_row : container_embedding_row)(
-            file, (uint32_t)id, space.memory + space.used, row, error))
+    if (!store_embedding_row(weights, (uint32_t)id, space.memory + space.used, row, error))
         return false;
     for (uint32_t i = 0; i < desc->hidden; i++)
         row[i] *= desc->embedding_scale;
@@ -50,7 +48,7 @@ static bool embed(const pipeline *model, const container *file, int32_t id, floa
     return true;
 }
 
-static bool gather_inputs(const pipeline *model, const container *file, const batch_sequence *s,
+static bool gather_inputs(const pipeline *model, store *weights, const batch_sequence *s,
                           const handover *carried, sluice_error *error) {
     const model_program *program = model->program;
     size_t width = program->input_width;
@@ -58,16 +56,16 @@ static bool gather_inputs(const pipeline *model, const container *file, const ba
         memcpy(carried->hidden + s->first_row * width, s->input_hidden, s->rows * width * sizeof(float));
     float *row = carried->residual + (size_t)s->first_row * program->residual_width;
     for (uint32_t i = 0; i < s->rows; i++, row += program->residual_width)
-        if (!embed(model, file, s->ids[i], row, carried->space, error))
+        if (!embed(program->desc, weights, s->ids[i], row, carried->space, error))
             return false;
     return true;
 }
 
-bool forward(const pipeline *model, const container *file, const batch *tokens, void *scratch_memory,
+bool forward(const pipeline *model, store *weights, const batch *tokens, void *scratch_memory,
              sluice_error *error) {
     handover carried = lay_out(model->program, tokens->rows, scratch_memory);
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
-        if (!gather_inputs(model, file, s, &carried, error))
+        if (!gather_inputs(model, weights, s, &carried, error))
             return false;
     for (const stage *s = model->stages; s < model->stages + model->stage_count; s++)
         if (!s->type->run(s, tokens, &carried, error))

@@ -7,6 +7,7 @@
 
 #include "container/container.h"
 #include "runtime/executor/executor.h"
+#include "runtime/store/store.h"
 
 enum { MAX_STAGES = 2 };
 
@@ -15,7 +16,6 @@ typedef struct {
     const model_program *program;
     stage stages[MAX_STAGES];
     uint32_t stage_count;
-    bool head_is_on_device; /* so the host does not hold a tied embedding, and reads its rows from the file */
 } pipeline;
 
 /* The first layer that no stage has yet. */
@@ -28,7 +28,7 @@ uint64_t forward_scratch_bytes(const pipeline *model, batch_size size);
 bool forward_fits(const pipeline *model, const batch *tokens);
 
 /* The sequences' blocks are reserved. After a failure they must be aborted. */
-bool forward(const pipeline *model, const container *file, const batch *tokens, void *scratch_memory,
+bool forward(const pipeline *model, store *weights, const batch *tokens, void *scratch_memory,
              sluice_error *error);
 
 /* Cuts a sequence to a length that kv_can_roll_back allows, with the scratch of MAX_ROLLBACK rows. After a

@@ -36,8 +36,7 @@ static bool open_gpu(sluice_model *model, const sluice_options *options, sluice_
 /* A GPU takes the first layers, as many as it can, and the CPU the rest. */
 void model_build_pipeline(sluice_model *model) {
     uint32_t layers = model->program->layer_count, gpu_layers = gpu_share_of(model->gpu).layers;
-    bool has_head = gpu_layers == container_description(model->file)->layer_count;
-    model->pipeline = (pipeline){.program = model->program, .head_is_on_device = has_head};
+    model->pipeline = (pipeline){.program = model->program};
     pipeline_add(&model->pipeline, &GPU_EXECUTOR, model->gpu, gpu_layers);
     pipeline_add(&model->pipeline, &CPU_EXECUTOR, &model->cpu, layers);
 }
@@ -84,11 +83,18 @@ static bool reserve_memory(sluice_model *model, sluice_error *error) {
     return elastic_reserve(&model->scratch, model_scratch_limit(model)) || fail_memory(error);
 }
 
+/* Beside streamed experts the trunk is a copy. They fill memory, so the system would drop a mapping, and
+ * Windows would read them one at a time. */
+static bool place_trunk(sluice_model *model, const sluice_options *options, sluice_error *error) {
+    bool maps = store_would_map(model->file, options->io, model->budget.experts, model->gpu);
+    return (maps ? trunk_map : trunk_reserve)(model->file, &model->trunk, error);
+}
+
 /* Returns how much of `wanted` is left for experts: nothing after a refusal, which they would meet too. */
 static uint64_t pin_trunk(sluice_model *model, uint64_t wanted) {
     container_totals totals = container_totals_of(model->file);
     uint64_t skipped = gpu_share_of(model->gpu).trunk_prefix;
-    const uint8_t *trunk = (const uint8_t *)container_resident(model->file) + skipped;
+    const uint8_t *trunk = model->trunk.data + skipped;
     uint64_t bytes = min_u64(wanted, totals.resident - skipped);
     while (model->locked_trunk < bytes) {
         uint64_t step = min_u64(LOCK_STEP, bytes - model->locked_trunk);
@@ -107,7 +113,8 @@ static uint64_t pin_trunk(sluice_model *model, uint64_t wanted) {
 }
 
 store *model_open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
-    store_options settings = {.io = options->io,
+    store_options settings = {.trunk = &model->trunk,
+                              .io = options->io,
                               .budget = model->budget.experts,
                               .budget_is_auto = !options->ram,
                               .pin_bytes = pin_trunk(model, options->pin),
@@ -157,9 +164,10 @@ static void describe(sluice_model *model) {
 
 static bool start(sluice_model *model, const sluice_options *options, sluice_error *error) {
     return plan_stages(model, options, error) && plan_memory(model, options, error) &&
-           reserve_memory(model, error) && cpu_start(&model->cpu, model->file, options->kernels, error) &&
+           reserve_memory(model, error) && place_trunk(model, options, error) &&
+           cpu_start(&model->cpu, &model->trunk, options->kernels, error) &&
            prepare_gpu(model, options, error) &&
-           container_check_host_trunk(model->file, gpu_share_of(model->gpu).layers, &model->monitor, error) &&
+           trunk_load(&model->trunk, gpu_share_of(model->gpu).layers, &model->monitor, error) &&
            open_store(model, options, error) && (!model->gpu || gpu_start(model->gpu, &model->cache, error));
 }
 
@@ -173,6 +181,7 @@ static void stop(sluice_model *model) {
     predictors_close(model);
     elastic_free(&model->scratch);
     cpu_stop(&model->cpu);
+    trunk_close(&model->trunk);
     free(model->program);
     *model = (sluice_model){.file = model->file, .monitor = model->monitor, .fallback = model->fallback};
 }

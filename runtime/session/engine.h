@@ -24,6 +24,7 @@ typedef struct {
 
 struct sluice_model {
     container *file;
+    host_trunk trunk;
     model_program *program;
     cpu_executor cpu; /* holds the store, which a GPU uses through it */
     gpu_tier *gpu;    /* may be NULL */

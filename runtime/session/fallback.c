@@ -58,7 +58,8 @@ static bool leave_gpu(sluice_model *model, sluice_error *error) {
             lose_state(session);
     kv_cache_trim(&model->cache);
     elastic_resize(&model->scratch, 0);
-    if (!replace_store(model, store_open(model->file, &(store_options){.io = SLUICE_IO_BUFFERED}, error)))
+    store_options least = {.trunk = &model->trunk, .io = SLUICE_IO_BUFFERED};
+    if (!replace_store(model, store_open(model->file, &least, error)))
         return false;
     model->fallback.options.reserved += gpu_share_of(model->gpu).host_bytes; /* the driver stays loaded */
     gpu_close(model->gpu);
@@ -108,7 +109,7 @@ static bool divide_again(sluice_model *model, sluice_error *error) {
 /* The store pins anew, from the trunk's start. */
 static bool reopen_store(sluice_model *model, sluice_error *error) {
     if (model->locked_trunk)
-        os_unlock_memory(container_resident(model->file), container_totals_of(model->file).resident);
+        os_unlock_memory(model->trunk.data, container_totals_of(model->file).resident);
     model->locked_trunk = 0;
     return replace_store(model, model_open_store(model, &model->fallback.options, error));
 }
@@ -117,7 +118,7 @@ bool fall_back_finish(sluice_model *model, const sluice_monitor *monitor, sluice
     sluice_error *cause = &model->fallback.cause;
     if (!cause->status)
         return true;
-    if (!divide_again(model, error) || !container_check_trunk(model->file, monitor, error) ||
+    if (!divide_again(model, error) || !trunk_load(&model->trunk, 0, monitor, error) ||
         !reopen_store(model, error))
         return error->status != SLUICE_E_CANCELLED &&
                fail_in(error, "%s. The CPU cannot take over", cause->message);

@@ -176,7 +176,7 @@ static bool compute(const scheduler *work, sluice_error *error) {
     double start = os_seconds();
     if (work->pipeline == &model->pipeline)
         model_fetch_logits(model);
-    bool ok = forward(work->pipeline, model->file, pass, model->scratch.data, error);
+    bool ok = forward(work->pipeline, model->cpu.experts, pass, model->scratch.data, error);
     model->pass_seconds += os_seconds() - start;
     return ok && store_check_file(model->cpu.experts, error);
 }

@@ -2,6 +2,7 @@
 #include "base/size.h"
 #include "runtime/store/state.h"
 
+/* The cache shrinks to keep so much of the machine's memory available. */
 #define MIN_AVAILABLE (64 * MIB)
 /* Pinning waits with a timeout, because a load that fails before its read starts wakes nobody. */
 static const uint64_t PIN_TIMEOUT_NS = 100e6;
@@ -51,7 +52,7 @@ static bool trim(store *self) {
             self->transport->move(self, &move);
     }
     uint32_t used = policy_used(self->cache), capacity = policy_capacity(self->cache);
-    bool freed = !self->transport->shrink || self->transport->shrink(self, (uint32_t)max_u64(used, capacity));
+    bool freed = self->transport->shrink(self, (uint32_t)max_u64(used, capacity));
     return freed && used <= capacity;
 }
 
@@ -70,14 +71,7 @@ void store_set_budget(store *experts, uint64_t bytes) {
     unlock_and_notify(experts);
 }
 
-/* Sets how much system memory the cache leaves available. The trunk lies in the page cache, which some
- * systems count as available. There the floor must include the trunk, or the cache would grow until the
- * system evicted it. We assume such a system if the trunk's size would still be available beside a full
- * cache. */
 void capacity_start(store *self) {
-    uint64_t margin = saturating_sub(os_memory_now().available, self->options.budget);
-    uint64_t trunk = container_totals_of(self->file).resident;
-    self->memory_floor = MIN_AVAILABLE + (margin >= MIN_AVAILABLE + trunk ? trunk : 0);
     self->spare_slots = self->slab_count;
     self->watched_ns = os_now_ns();
     store_set_budget(self, self->options.budget);
@@ -92,7 +86,7 @@ void capacity_watch_memory(store *self) {
     uint64_t available = os_memory_now().available;
     os_mutex_lock(self->lock);
     uint64_t held = policy_used(self->cache) * self->slab_bytes;
-    uint64_t spare = saturating_sub(held + available, self->memory_floor);
+    uint64_t spare = saturating_sub(held + available, MIN_AVAILABLE);
     self->spare_slots = (uint32_t)min_u64(spare / self->slab_bytes, self->slab_count);
     if (spare < held)
         note_once(self, NOTE_PRESSURE, "the machine is short of memory, so the expert cache gives some back");

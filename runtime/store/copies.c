@@ -17,9 +17,10 @@ static bool check_mirror(const container *file, const char *path, os_info *check
                         path, container_path(file));
 }
 
-static bool open_direct(file_copy *copy, const store_options *options, sluice_error *error) {
+static bool open_direct(file_copy *copy, const char *path, const store_options *options,
+                        sluice_error *error) {
     sluice_error refusal;
-    copy->direct = os_open(os_file_path(copy->buffered), OS_READ_DIRECT, &refusal);
+    copy->direct = os_open(path, OS_READ_DIRECT, &refusal);
     if (copy->direct)
         return true;
     if (refusal.status != SLUICE_E_UNSUPPORTED)
@@ -37,7 +38,18 @@ static bool check_same_file(const file_copy *copy, const os_file *handle, sluice
                 os_file_path(handle));
 }
 
-bool copies_open(copy_set *copies, const container *file, const store_options *options, bool direct,
+/* The direct handle comes first: see OS_READ_BESIDE_DIRECT. */
+static bool open_handles(file_copy *copy, const char *path, const store_options *options, copy_use use,
+                         sluice_error *error) {
+    if (use != COPIES_CACHED && !open_direct(copy, path, options, error))
+        return false;
+    bool streams = copy->direct && use == COPIES_STREAMED_DIRECT;
+    copy->handle = os_open(path, streams ? OS_READ_BESIDE_DIRECT : OS_READ, error);
+    return copy->handle && check_same_file(copy, copy->handle, error) &&
+           check_same_file(copy, copy->direct, error);
+}
+
+bool copies_open(copy_set *copies, const container *file, const store_options *options, copy_use use,
                  sluice_error *error) {
     if (options->mirror_count >= MAX_COPIES)
         return fail(error, SLUICE_E_ARGUMENT, "%zu mirrors are too many; the limit is %d",
@@ -48,12 +60,8 @@ bool copies_open(copy_set *copies, const container *file, const store_options *o
         if (i > 0 && !check_mirror(file, path, &checked, error))
             return false;
         file_copy *copy = &copies->each[copies->count++];
-        *copy = (file_copy){.buffered = os_open(path, OS_READ, error),
-                            .checked = checked,
-                            .bytes = FIRST_BYTES,
-                            .seconds = FIRST_SECONDS};
-        if (!copy->buffered || (direct && !open_direct(copy, options, error)) ||
-            !check_same_file(copy, copy->buffered, error) || !check_same_file(copy, copy->direct, error))
+        *copy = (file_copy){.checked = checked, .bytes = FIRST_BYTES, .seconds = FIRST_SECONDS};
+        if (!open_handles(copy, path, options, use, error))
             return false;
     }
     return true;
@@ -61,7 +69,8 @@ bool copies_open(copy_set *copies, const container *file, const store_options *o
 
 void copies_close(copy_set *copies) {
     for (unsigned i = 0; i < copies->count; i++) {
-        os_close(copies->each[i].buffered);
+        os_close(copies->each[i].handle);
+        os_close(copies->each[i].fallback);
         os_close(copies->each[i].direct);
     }
 }
@@ -81,7 +90,13 @@ unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size
 }
 
 os_file *copy_file(const file_copy *copy) {
-    return copy->direct && !copy->direct_refused ? copy->direct : copy->buffered;
+    return copy->fallback ? copy->fallback : copy->direct ? copy->direct : copy->handle;
+}
+
+bool copy_fall_back(file_copy *copy, sluice_error *error) {
+    if (!copy->fallback)
+        copy->fallback = os_open(os_file_path(copy->handle), OS_READ, error);
+    return copy->fallback;
 }
 
 void copies_start_read(copy_set *copies, unsigned copy, uint64_t size) {

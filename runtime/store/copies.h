@@ -12,12 +12,12 @@ enum { MAX_COPIES = 8, NO_COPY = MAX_COPIES };
 typedef uint8_t copy_mask;
 
 typedef struct {
-    os_file *buffered;
-    os_file *direct; /* NULL unless reads go past the page cache */
-    os_info checked; /* its size and time when its mapped parts were last known to be right */
-    bool direct_refused;
-    uint64_t queued;       /* bytes being read */
-    uint64_t since_ns;     /* when it last finished a read, or started one while idle */
+    os_file *handle;   /* for mappings and small reads, and for slabs unless one of the next two is open */
+    os_file *direct;   /* NULL unless reads go past the page cache */
+    os_file *fallback; /* takes the place of `direct` once a read of that has been refused */
+    os_info checked;   /* its size and time when its mapped parts were last known to be right */
+    uint64_t queued;   /* bytes being read */
+    uint64_t since_ns; /* when it last finished a read, or started one while idle */
     double bytes, seconds; /* decaying sums, whose ratio is its speed */
 } file_copy;
 
@@ -27,9 +27,15 @@ typedef struct {
     uint64_t queued, bytes_read, busy_ns, busy_since_ns;
 } copy_set;
 
-/* Refuses a mirror with other content. With `direct`, opens each copy for direct reads too; a refusal is
- * an error if options->io asked for them, and otherwise a note. */
-bool copies_open(copy_set *copies, const container *file, const store_options *options, bool direct,
+typedef enum {
+    COPIES_CACHED,
+    COPIES_STREAMED_DIRECT, /* nothing may slow the reads of slabs */
+    COPIES_LOADED_DIRECT,   /* slabs are read only at the start, so the embedding's rows may be cached */
+} copy_use;
+
+/* Refuses a mirror with other content. A refusal of direct reads is an error if options->io asked for them,
+ * and otherwise a note. */
+bool copies_open(copy_set *copies, const container *file, const store_options *options, copy_use use,
                  sluice_error *error);
 void copies_close(copy_set *copies);
 
@@ -37,6 +43,8 @@ void copies_close(copy_set *copies);
 unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size);
 /* The handle that reads go through at present. */
 os_file *copy_file(const file_copy *copy);
+/* From now on its slabs are read through the page cache. */
+bool copy_fall_back(file_copy *copy, sluice_error *error);
 
 void copies_start_read(copy_set *copies, unsigned copy, uint64_t size);
 /* `timed` says whether the read counts towards the drive's speed. Pass false if it failed, or if it may have

@@ -18,7 +18,6 @@ static uint32_t max_in_transit(const store *self) {
 void schedule_evicted(store *self, uint32_t key) {
     self->transport->evict(self, key);
     self->slabs[key].ram = SLAB_ABSENT;
-    self->slabs[key].evicted_after = self->file_checks;
 }
 
 static bool admit(store *self, uint32_t key, load *next) {
@@ -104,18 +103,24 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
            next_warming(self, next);
 }
 
-bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
-    os_file *source = self->copies.each[copy].buffered;
+bool slab_check(const store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
     const piece *part = slab_piece(self, key);
+    char name[PIECE_NAME_SIZE];
+    if (container_check(self->file, part, data, error))
+        return true;
+    return copy > 0 &&
+           fail(error, SLUICE_E_DAMAGED, "%s: the %s fails its checksum; copy the container again",
+                os_file_path(self->copies.each[copy].handle), piece_name(part, name));
+}
+
+bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
+    uint32_t doubts = self->doubts;
     os_mutex_unlock(self->lock);
-    bool intact = container_check(self->file, part, data, error);
+    bool intact = slab_check(self, key, copy, data, error);
     os_mutex_lock(self->lock);
-    if (intact)
-        self->slabs[key].checked |= 1U << copy;
-    else if (copy > 0) {
-        char name[PIECE_NAME_SIZE];
-        error_set(error, SLUICE_E_DAMAGED, "%s: the %s fails its checksum; copy the container again",
-                  os_file_path(source), piece_name(part, name));
+    if (intact) {
+        self->slabs[key].checked = (copy_mask)(1U << copy);
+        self->slabs[key].hashed_after = doubts;
     }
     return intact;
 }
@@ -126,7 +131,7 @@ bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error
     slab->bad |= 1U << copy;
     if (copies_choose(&self->copies, slab->bad, 0) == NO_COPY)
         return false;
-    note_once(self, NOTE_BAD_COPY + copy, "reading from another copy, because %s", problem->message);
+    note_bad_copy(self, copy, problem);
     return true;
 }
 

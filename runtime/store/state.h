@@ -5,7 +5,8 @@
  *   schedule.c   which slab to load next, and what happens when a load ends
  *   prefetch.c   which guesses to trust, and how much idle disk time there is for them
  *   capacity.c   the budget, memory pressure and pins
- *   changes.c    noticing that a mapped file was changed
+ *   changes.c    noticing that what is mapped has changed
+ *   embedding.c  the embedding's rows, which use the mirrors too
  *   vram_tier.c  which slabs the GPUs hold
  *   streamed.c   the transport that reads slabs into slot_pool.c
  *   mapped.c     the transport that maps them
@@ -25,16 +26,17 @@ typedef enum { SLAB_ABSENT, SLAB_LOADING, SLAB_READY } slab_state;
 typedef struct {
     const uint8_t *data; /* once ready in RAM */
     slab_state ram, vram;
-    uint8_t device;         /* the only GPU that may cache it */
-    bool vram_held;         /* by the request */
-    bool pinned;            /* locked in RAM */
-    uint32_t demand;        /* its index in the request, while wanted */
-    bool wanted;            /* by the request, and not yet released */
-    bool staged;            /* prefetched for the next request */
-    bool in_transit;        /* loaded for this request or the next, and not yet used */
-    uint32_t evicted_after; /* the value of file_checks when it was last evicted */
-    copy_mask checked;      /* the copies in which it has passed its checksum */
-    copy_mask bad;          /* those in which its read or its checksum has failed */
+    uint8_t device;        /* the only GPU that may cache it */
+    bool vram_held;        /* by the request */
+    bool pinned;           /* locked in RAM */
+    uint32_t demand;       /* its index in the request, while wanted */
+    bool wanted;           /* by the request, and not yet released */
+    bool staged;           /* prefetched for the next request */
+    bool in_transit;       /* loaded for this request or the next, and not yet used */
+    uint32_t used_after;   /* the value of file_checks when it was last requested */
+    uint32_t hashed_after; /* that of `doubts` when it last passed its checksum */
+    copy_mask checked;     /* the copy in which it last passed its checksum, if any */
+    copy_mask bad;         /* those in which its read or its checksum has failed */
 } slab_entry;
 
 /* A queue of keys, with room for one layer's. */
@@ -71,6 +73,13 @@ typedef struct {
     uint64_t allowance; /* bytes that guesses may still read in this idle time */
 } prefetcher;
 
+/* A major fault that no load explains may be the system reading back a mapped page that it had dropped. */
+typedef struct {
+    os_mutex *loading; /* held by the store's thread until its faults are in `explained` */
+    _Atomic uint64_t explained;
+    uint64_t unexplained; /* at the last check */
+} fault_watch;
+
 struct store {
     const container *file;
     store_options options;
@@ -78,6 +87,9 @@ struct store {
     uint32_t slab_count;
     uint64_t slab_bytes;
     _Atomic uint32_t file_checks; /* how often store_check_file has passed */
+    fault_watch faults;
+    uint32_t doubts; /* how often there was a reason to think that mapped bytes had changed */
+    uint32_t trunk_hashed_after;
 
     os_mutex *lock;
     os_thread *thread;
@@ -93,7 +105,6 @@ struct store {
     prefetcher prefetch;
 
     uint32_t budget_slots, spare_slots; /* what --ram allows, and what the machine can spare */
-    uint64_t memory_floor;              /* the cache shrinks to keep so much available */
     uint32_t *ranking;                  /* all keys, by their heat when the store was opened */
     uint32_t warmed, warm_limit;        /* the rank that warming has reached, and where it stops */
     uint32_t pinned;                    /* the ranks below this are locked in RAM */
@@ -154,6 +165,7 @@ typedef enum {
 } note_kind;
 
 void note_once(store *self, unsigned kind, const char *format, ...) PRINTF_LIKE(3);
+void note_bad_copy(store *self, unsigned copy, const sluice_error *problem);
 /* Drops the lock, and gives the pending notes to the monitor. Only for the caller's thread. */
 void unlock_and_notify(store *self);
 
@@ -171,6 +183,8 @@ typedef struct {
 
 /* Picks the next slab for the lane to load, and gives it a slot. `lane_bytes` are already in flight. */
 bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next);
+/* The error names the copy. Needs no lock. */
+bool slab_check(const store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error);
 /* Checks a slab that came from `copy`, every time: a drive can start to return wrong bytes. Drops the lock
  * meanwhile. */
 bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error);

@@ -17,6 +17,10 @@ void note_once(store *self, unsigned kind, const char *format, ...) {
     buffer_append_byte(&self->notes, '\0');
 }
 
+void note_bad_copy(store *self, unsigned copy, const sluice_error *problem) {
+    note_once(self, NOTE_BAD_COPY + copy, "reading from another copy, because %s", problem->message);
+}
+
 void unlock_and_notify(store *self) {
     byte_buffer notes = self->notes;
     self->notes = (byte_buffer){0};
@@ -101,13 +105,27 @@ static bool start_from_heat(store *self, sluice_error *error) {
     return true;
 }
 
+bool store_would_map(const container *file, sluice_io io, uint64_t budget, bool has_gpu) {
+    container_totals totals = container_totals_of(file);
+    bool fits = max_u64(budget, store_minimum_budget(file)) >= totals.slab_count * totals.slab;
+    /* A GPU takes slabs six times as fast from the pool's locked pages as from a mapping. */
+    return !totals.slab_count || io == SLUICE_IO_MMAP || (io == SLUICE_IO_AUTO && fits && !has_gpu);
+}
+
+static copy_use use_of_copies(const store *self, bool maps) {
+    const store_options *options = &self->options;
+    if (maps || options->io == SLUICE_IO_BUFFERED)
+        return COPIES_CACHED;
+    uint64_t slots = options->budget / self->slab_bytes;
+    for (uint32_t i = 0; options->gpu && i < options->gpu->device_count; i++)
+        slots += options->gpu->slots[i];
+    return options->gpu && slots >= self->slab_count ? COPIES_LOADED_DIRECT : COPIES_STREAMED_DIRECT;
+}
+
 static bool start(store *self, sluice_error *error) {
     const store_options *options = &self->options;
-    bool fits = options->budget >= self->slab_count * self->slab_bytes;
-    /* A GPU takes slabs six times as fast from the pool's locked pages as from a mapping. */
-    bool maps = !self->slab_count || options->io == SLUICE_IO_MMAP ||
-                (options->io == SLUICE_IO_AUTO && fits && !options->gpu);
-    if (!copies_open(&self->copies, self->file, options, !maps && options->io != SLUICE_IO_BUFFERED, error))
+    bool maps = store_would_map(self->file, options->io, options->budget, options->gpu);
+    if (!copies_open(&self->copies, self->file, options, use_of_copies(self, maps), error))
         return false;
     self->transport = maps ? &mapped_transport : &streamed_transport;
     if (!self->slab_count)
@@ -135,8 +153,9 @@ store *store_open(const container *file, const store_options *options, sluice_er
         self->slab_count = (uint32_t)totals.slab_count;
         self->options.budget = max_u64(options->budget, store_minimum_budget(file));
         self->lock = os_mutex_new();
+        self->faults = (fault_watch){.loading = os_mutex_new(), .unexplained = os_major_faults()};
     }
-    if (self && self->lock ? start(self, error) : fail_memory(error))
+    if (self && self->lock && self->faults.loading ? start(self, error) : fail_memory(error))
         return self;
     store_close(self);
     return NULL;
@@ -165,6 +184,7 @@ void store_close(store *experts) {
     vram_tier_close(experts);
     policy_free(experts->cache);
     os_mutex_free(experts->lock);
+    os_mutex_free(experts->faults.loading);
     free(experts->slabs);
     free(experts->request.all.keys);
     free(experts->prefetch.ranks);

@@ -1,11 +1,11 @@
 /* Routed experts on demand. The forward pass requests a layer's experts and computes each as it is
- * delivered; the store hides whether it came from a mapping, the cache or a drive.
+ * delivered, whether it came from a mapping, the cache or a drive.
  *
  * One thread at a time calls a store. */
 #ifndef RUNTIME_STORE_STORE_H
 #define RUNTIME_STORE_STORE_H
 
-#include "container/container.h"
+#include "container/trunk.h"
 #include "runtime/store/forecast.h"
 #include "sluice/runtime.h"
 
@@ -40,6 +40,7 @@ static inline bool store_duplicates_vram(bool shares_ram, bool vram_holds_all, b
 }
 
 typedef struct {
+    const host_trunk *trunk; /* loaded, and outlives the store; NULL if only experts are wanted */
     sluice_io io;
     uint64_t budget;     /* the most that store_set_budget will ever allow */
     bool budget_is_auto; /* so the store may also give slots back under memory pressure */
@@ -57,6 +58,9 @@ enum { STORE_MIN_SLOTS = 2 };
 /* The smallest budget that runs the container; 0 for a model with no routed experts. */
 uint64_t store_minimum_budget(const container *file);
 
+/* Whether a store with these settings uses the experts where they lie in the page cache. */
+bool store_would_map(const container *file, sluice_io io, uint64_t budget, bool has_gpu);
+
 /* `file` outlives the store. */
 store *store_open(const container *file, const store_options *options, sluice_error *error);
 void store_close(store *experts);
@@ -66,9 +70,12 @@ void store_close(store *experts);
 void store_set_budget(store *experts, uint64_t bytes);
 
 /* Whether the mapped weights are still those that were checked. Call it before a pass, since touching a
- * truncated mapping raises a signal, and again before trusting the pass's result. It costs one system call
- * unless the file has been written to. */
+ * truncated mapping raises a signal, and again before trusting the pass's result. It costs two system calls
+ * unless the file has been written to, or the system has read pages back. */
 bool store_check_file(store *experts, sluice_error *error);
+
+/* As trunk_embedding_row, from a mirror if the container fails. */
+bool store_embedding_row(store *experts, uint32_t token, void *scratch, float *values, sluice_error *error);
 
 /* Starts fetching one layer's experts, each named once; there may be more than the cache holds. Whatever
  * the previous request left unfinished is dropped. Returns how many will be delivered: all but those in VRAM.

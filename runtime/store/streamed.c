@@ -152,7 +152,10 @@ static void read_failed(store *self, lane which, transfer *job, const os_complet
         fail_over(self, which, job, &refusal);
         return;
     }
-    source->direct_refused = true;
+    if (!copy_fall_back(source, &problem)) {
+        fail_over(self, which, job, &problem);
+        return;
+    }
     note_once(self, NOTE_BUFFERED + job->copy, "%s; reading through the page cache instead", problem.message);
     job->state = TRANSFER_WAITING;
 }

@@ -29,12 +29,13 @@ typedef struct {
     uint64_t (*slots_in)(const store *self, uint64_t bytes);
     void (*evict)(store *self, uint32_t key);
 
+    /* Frees the memory of all but the first `slots` slots. False if that must be tried again after a wake. */
+    bool (*shrink)(store *self, uint32_t slots);
+
     /* The rest are NULL if slots have no memory of their own. */
 
     /* Copies a slab to the slot that policy_shrink has given it. */
     void (*move)(store *self, const slot_move *move);
-    /* Frees the memory of all but the first `slots` slots. False if that must be tried again after a wake. */
-    bool (*shrink)(store *self, uint32_t slots);
     /* Page-locks the slots in use for the GPU, and returns how many are locked. */
     uint32_t (*lock_pages)(store *self);
 } transport;

@@ -5,7 +5,7 @@
 #include "base/buffer.h"
 #include "base/random.h"
 #include "container/catalog.h"
-#include "container/container.h"
+#include "container/trunk.h"
 #include "tests/support/random_container.h"
 #include "tests/support/tamper.h"
 
@@ -47,15 +47,17 @@ static superblock read_superblock(void) {
 static void pieces_are_found_and_pass_their_checks(void **state) {
     (void)state;
     container *file = open_model();
-    assert_ok(container_check_trunk(file, NULL, &error), &error);
+    host_trunk trunk;
+    assert_ok(trunk_map(file, &trunk, &error) && trunk_load(&trunk, 0, NULL, &error), &error);
     assert_null(container_slab(file, 0, 0));
     assert_null(container_slab(file, 1, EXPERTS));
     assert_null(container_slab(file, LAYERS, 0));
     assert_null(container_tensor(file, 0, ROLE_ROUTER));
-    assert_null(container_matrix(file, LAYERS, ROLE_QUERY).data);
+    assert_null(trunk_matrix(&trunk, LAYERS, ROLE_QUERY).data);
     const piece *router = container_tensor(file, 2, ROLE_ROUTER), *slab = container_slab(file, 2, 1);
     assert_true(router->rows == EXPERTS && slab->layer == 2 && slab->expert == 1);
-    assert_ok(container_check(file, router, container_matrix(file, 2, ROLE_ROUTER).data, &error), &error);
+    assert_ok(container_check(file, router, trunk_matrix(&trunk, 2, ROLE_ROUTER).data, &error), &error);
+    trunk_close(&trunk);
 
     uint8_t *bytes = malloc(slab->size);
     assert_non_null(bytes);
@@ -92,37 +94,76 @@ static void sections_inflate_within_their_limit(void **state) {
     container_close(file);
 }
 
+static bool (*const PLACES[])(const container *, host_trunk *, sluice_error *) = {trunk_map, trunk_reserve};
+
+static bool read_row(const host_trunk *trunk, uint32_t token, float *values) {
+    float scratch[TILE_ROWS * 2 * GROUP_SIZE];
+    return trunk_embedding_row(trunk, container_handle(trunk->file), token, scratch, values, &error);
+}
+
 static void embedding_rows_are_read_right_in_every_type(void **state) {
     (void)state;
-    for (int variant = 0; variant < 2 * WEIGHT_TYPES; variant++) {
-        spec.types.trunk = variant / 2;
+    for (int variant = 0; variant < 4 * WEIGHT_TYPES; variant++) {
+        spec.types.trunk = variant / 4;
         desc.tied_head = variant % 2;
         write_random_container(path, &spec, 2);
         container *file = open_model();
-        matrix mapped = container_matrix(file, NO_LAYER, ROLE_EMBEDDING);
-        void *scratch = malloc(container_embedding_scratch(file));
+        host_trunk whole, trunk;
+        assert_ok(trunk_map(file, &whole, &error) && PLACES[variant / 2 % 2](file, &trunk, &error) &&
+                      trunk_load(&trunk, 0, NULL, &error),
+                  &error);
+        matrix mapped = trunk_matrix(&whole, NO_LAYER, ROLE_EMBEDDING);
         for (uint32_t token = 0; token < desc.vocab; token++) {
             float read[72], expected[72];
-            assert_ok(container_embedding_row(file, token, scratch, read, &error), &error);
+            assert_ok(read_row(&trunk, token, read), &error);
             matrix_read_row(&mapped, token, expected);
             assert_memory_equal(read, expected, sizeof read);
         }
-        free(scratch);
+        trunk_close(&whole);
+        trunk_close(&trunk);
         container_close(file);
     }
 }
 
-static void checking_the_trunk_leaves_the_embedding_on_disk(void **state) {
+static void an_embedding_row_is_checked_whenever_it_is_read(void **state) {
+    (void)state;
+    desc.vocab = (1 << 15) + 3;
+    write_random_container(path, &spec, 3);
+    container *file = open_model();
+    const piece *embedding = container_tensor(file, NO_LAYER, ROLE_EMBEDDING);
+    host_trunk trunk;
+    assert_ok(trunk_reserve(file, &trunk, &error) && trunk_load(&trunk, 0, NULL, &error), &error);
+    flip_bit(path, embedding->offset + embedding->size - 1, 0);
+    float row[72];
+    assert_fails(read_row(&trunk, desc.vocab - 1, row), &error, SLUICE_E_DAMAGED, "at token 32770");
+    assert_ok(read_row(&trunk, desc.vocab - 4, row), &error);
+    trunk_close(&trunk);
+    container_close(file);
+}
+
+static void loading_the_trunk_leaves_the_embedding_on_disk(void **state) {
     (void)state;
     desc.vocab = 1 << 16;
     spec.types.trunk = WEIGHT_F32;
     write_random_container(path, &spec, 3);
     container *file = open_model();
     container_totals totals = container_totals_of(file);
-    assert_ok(container_check_trunk(file, NULL, &error), &error);
-    uint64_t while_open = os_resident_bytes();
+    for (size_t place = 0; place < COUNT_OF(PLACES); place++) {
+        host_trunk trunk;
+        assert_ok(PLACES[place](file, &trunk, &error) && trunk_load(&trunk, 0, NULL, &error), &error);
+        uint64_t while_open = os_resident_bytes();
+        trunk_close(&trunk);
+        assert_true(saturating_sub(while_open, os_resident_bytes()) < totals.resident + totals.embedding / 2);
+    }
     container_close(file);
-    assert_true(saturating_sub(while_open, os_resident_bytes()) < totals.resident + totals.embedding / 2);
+}
+
+static bool trunk_loads(const container *file, size_t place, const sluice_monitor *monitor) {
+    host_trunk trunk;
+    bool ok =
+        PLACES[place % COUNT_OF(PLACES)](file, &trunk, &error) && trunk_load(&trunk, 0, monitor, &error);
+    trunk_close(&trunk);
+    return ok;
 }
 
 static bool cancel(void *context, const char *stage, uint64_t done, uint64_t total) {
@@ -133,14 +174,13 @@ static bool cancel(void *context, const char *stage, uint64_t done, uint64_t tot
 static void a_damaged_trunk_is_named(void **state) {
     (void)state;
     container *file = open_model();
-    assert_fails(container_check_trunk(file, &(sluice_monitor){.progress = cancel}, &error), &error,
-                 SLUICE_E_CANCELLED, "");
+    assert_fails(trunk_loads(file, 0, &(sluice_monitor){.progress = cancel}), &error, SLUICE_E_CANCELLED, "");
     size_t count;
     for (const piece *tensor = container_pieces(file, &count); tensor->kind == PIECE_TENSOR; tensor++) {
         char name[PIECE_NAME_SIZE];
         flip_bit(path, tensor->offset + tensor->size - 1, 7);
-        assert_fails(container_check_trunk(file, NULL, &error), &error, SLUICE_E_DAMAGED,
-                     piece_name(tensor, name));
+        for (size_t place = 0; place < COUNT_OF(PLACES); place++)
+            assert_fails(trunk_loads(file, place, NULL), &error, SLUICE_E_DAMAGED, piece_name(tensor, name));
         flip_bit(path, tensor->offset + tensor->size - 1, 7);
     }
     container_close(file);
@@ -237,7 +277,7 @@ static void resealed_changes_never_lead_out_of_bounds(void **state) {
         unsigned bit = random_below(&generator, 8);
         toggle_and_reseal(offset, bit);
         container *file = container_open(path, &error);
-        refused += !file || !container_check_trunk(file, NULL, &error);
+        refused += !file || !trunk_loads(file, trial / 2, NULL);
         container_close(file);
         toggle_and_reseal(offset, bit);
     }
@@ -313,7 +353,8 @@ int main(void) {
         cmocka_unit_test_setup(pieces_are_found_and_pass_their_checks, write_model),
         cmocka_unit_test_setup(sections_inflate_within_their_limit, write_model),
         cmocka_unit_test_setup(embedding_rows_are_read_right_in_every_type, write_model),
-        cmocka_unit_test_setup(checking_the_trunk_leaves_the_embedding_on_disk, write_model),
+        cmocka_unit_test_setup(an_embedding_row_is_checked_whenever_it_is_read, write_model),
+        cmocka_unit_test_setup(loading_the_trunk_leaves_the_embedding_on_disk, write_model),
         cmocka_unit_test_setup(a_damaged_trunk_is_named, write_model),
         cmocka_unit_test_setup(a_wrong_size_is_refused_with_both_sizes, write_model),
         cmocka_unit_test(foreign_files_are_named),

@@ -34,14 +34,6 @@ WRAPPER(os_memory, os_memory_now, void) {
     return machine_memory ? (os_memory){machine_memory, machine_memory} : __real_os_memory_now();
 }
 
-static uint32_t rows_from_the_mapping;
-
-WRAPPER(bool, container_embedding_row, const container *file, uint32_t token, void *band, float *values,
-        sluice_error *error) {
-    rows_from_the_mapping++;
-    return __real_container_embedding_row(file, token, band, values, error);
-}
-
 static sluice_options on_card(unsigned card_index, sluice_options options) {
     static const char *const names[] = {"0", "1", "2", "3", "4", "5"};
     options.gpu = names[card_index];
@@ -183,9 +175,10 @@ static void an_integrated_gpu_takes_what_the_driver_counts_as_file_cache(void **
     converse(model);
 
     /* The host keeps only norms and routers, and so not the tied embedding. */
-    rows_from_the_mapping = 0;
-    feed_story(new_session(model), 1, 3);
-    assert_int_equal(rows_from_the_mapping, 0);
+    assert_non_null(model->trunk.band_hashes);
+    matrix embedding = trunk_matrix(&model->trunk, NO_LAYER, ROLE_EMBEDDING);
+    static const uint8_t UNTOUCHED[64];
+    assert_memory_equal(embedding.data, UNTOUCHED, sizeof UNTOUCHED);
     uint64_t routers = LAYERS * container_tensor(model->file, 0, ROLE_ROUTER)->size;
     assert_in_range(model->budget.trunk, routers, routers + 8 * KIB);
     sluice_model_close(model);

@@ -19,6 +19,61 @@ static BOOL refuse(DWORD code) {
     return FALSE;
 }
 
+/* ---- Files that have been mapped or cached ---- */
+
+enum { MAX_CACHED_FILES = 256 };
+
+extern __typeof__(CreateFileMappingW) *__real___imp_CreateFileMappingW;
+
+static uint64_t cached_files[MAX_CACHED_FILES]; /* the latest */
+static size_t cached_count;
+static unsigned serial_reads;
+
+static uint64_t identity_of(HANDLE file) {
+    BY_HANDLE_FILE_INFORMATION facts = {0};
+    GetFileInformationByHandle(file, &facts);
+    return (uint64_t)facts.nFileIndexHigh << 32 | facts.nFileIndexLow;
+}
+
+static bool is_cached(uint64_t identity) {
+    for (size_t i = 0; i < min_u64(cached_count, MAX_CACHED_FILES); i++)
+        if (cached_files[i] == identity)
+            return true;
+    return false;
+}
+
+static void remember_as_cached(HANDLE file) {
+    uint64_t identity = identity_of(file);
+    AcquireSRWLockExclusive(&lock);
+    if (!is_cached(identity))
+        cached_files[cached_count++ % MAX_CACHED_FILES] = identity;
+    ReleaseSRWLockExclusive(&lock);
+}
+
+static void count_if_serial(HANDLE file) {
+    uint64_t identity = identity_of(file);
+    AcquireSRWLockExclusive(&lock);
+    if (is_cached(identity) && !serial_reads++)
+        fputs("strict.c: Windows would serve these reads one at a time\n", stderr);
+    ReleaseSRWLockExclusive(&lock);
+}
+
+unsigned strict_take_serial_reads(void) {
+    AcquireSRWLockExclusive(&lock);
+    unsigned count = serial_reads;
+    cached_count = serial_reads = 0;
+    ReleaseSRWLockExclusive(&lock);
+    return count;
+}
+
+static HANDLE WINAPI strict_map(HANDLE file, SECURITY_ATTRIBUTES *security, DWORD protection, DWORD high,
+                                DWORD low, const wchar_t *name) {
+    remember_as_cached(file);
+    return __real___imp_CreateFileMappingW(file, security, protection, high, low, name);
+}
+
+REPLACE(CreateFileMappingW, strict_map);
+
 /* ---- Reads ---- */
 
 enum { SECTOR = 4096, MAX_LATE_READS = 4096 };
@@ -64,8 +119,12 @@ static bool is_unbuffered(HANDLE file) {
 }
 
 static BOOL WINAPI strict_read(HANDLE file, void *data, DWORD size, DWORD *count, OVERLAPPED *operation) {
-    /* A cached read that is waited for at once may well end at once. */
     bool unbuffered = operation && is_unbuffered(file);
+    if (operation && !unbuffered)
+        remember_as_cached(file);
+    if (unbuffered && !operation->hEvent)
+        count_if_serial(file);
+    /* A cached read that is waited for at once may well end at once. */
     if (!operation || (operation->hEvent && !unbuffered))
         return __real___imp_ReadFile(file, data, size, count, operation);
     if (unbuffered && (operation->Offset | size | (uintptr_t)data) % SECTOR)

@@ -3,6 +3,8 @@
  *
  * - An unbuffered read fails unless its offset, size and address are multiples of a 4 KiB sector.
  * - An unbuffered or queued read spoils its buffer at once and completes later, the newest first.
+ * - A queued unbuffered read of a file that has been mapped, or read through the cache, is counted, and the
+ *   first is reported on standard error: Windows would serve those one at a time.
  * - No more can be locked than the minimum working set, less a little. */
 #ifndef TESTS_BASE_WINDOWS_STRICT_H
 #define TESTS_BASE_WINDOWS_STRICT_H
@@ -13,5 +15,7 @@
 extern uint64_t strict_working_set_ceiling;
 
 uint64_t strict_locked_bytes(void);
+/* Also forgets them, and the files. */
+unsigned strict_take_serial_reads(void);
 
 #endif

@@ -47,6 +47,7 @@ def windows(home):
         command = ["wine", HOME + program, *map(str, arguments)]
         done = subprocess.run(command, cwd="/", capture_output=True, timeout=120, **options)
         assert done.returncode == status, done.stderr.decode()
+        assert b"strict.c" not in done.stderr, done.stderr.decode()
         return done
 
     return run

@@ -66,6 +66,73 @@ static void reads_complete_out_of_order_on_the_port(void **state) {
     os_close(file);
 }
 
+static unsigned serial_reads_after(os_open_mode mode, bool maps) {
+    strict_take_serial_reads();
+    os_file *direct = unbuffered_zeros(), *other = os_open(os_file_path(direct), mode, &error);
+    os_queue *queue = os_queue_open(OS_QUEUE_BEST, BLOCKS, &error);
+    char *memory = os_pages_allocate(BLOCKS * BLOCK, false);
+    os_mapping mapping = {0};
+    assert_true(other && queue && memory);
+    assert_ok(maps ? os_map(other, 0, BLOCK, &mapping, &error) : os_read(other, 3, memory + 1, 5, &error),
+              &error);
+    a_batch_is_reordered(queue, direct, memory);
+    os_unmap(&mapping);
+    os_queue_close(queue);
+    os_pages_free(memory, BLOCKS * BLOCK);
+    os_close(other);
+    os_close(direct);
+    return strict_take_serial_reads();
+}
+
+static void mapping_or_caching_a_file_serializes_its_direct_reads(void **state) {
+    (void)state;
+    assert_int_equal(serial_reads_after(OS_READ, false), BLOCKS);
+    assert_int_equal(serial_reads_after(OS_READ_BESIDE_DIRECT, true), BLOCKS);
+    assert_int_equal(serial_reads_after(OS_READ_BESIDE_DIRECT, false), 0);
+}
+
+static void reads_beside_direct_ones_take_any_range(void **state) {
+    (void)state;
+    enum { SIZE = (5 << 20) + 77 };
+    uint8_t *bytes = malloc(SIZE), *read = malloc(SIZE);
+    assert_true(bytes && read);
+    for (size_t i = 0; i < SIZE; i++)
+        bytes[i] = (uint8_t)(i % 251);
+    os_file *file = os_open(scratch_file("ramp", bytes, SIZE), OS_READ_BESIDE_DIRECT, &error);
+    assert_ok(file, &error);
+    static const size_t ranges[][2] = {
+        {0, SIZE}, {1, SIZE - 1}, {BLOCK - 1, 2}, {SIZE - 1, 1}, {BLOCK, BLOCK}};
+    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
+        assert_ok(os_read(file, ranges[i][0], read, ranges[i][1], &error), &error);
+        assert_memory_equal(read, bytes + ranges[i][0], ranges[i][1]);
+    }
+    assert_fails(os_read(file, SIZE - 1, read, 2, &error), &error, SLUICE_E_DAMAGED, "ends too early");
+    os_close(file);
+    free(bytes);
+    free(read);
+}
+
+static PROCESS_POWER_THROTTLING_STATE throttling;
+
+static BOOL WINAPI record_throttling(HANDLE process, PROCESS_INFORMATION_CLASS kind, void *value,
+                                     DWORD size) {
+    if (process == GetCurrentProcess() && kind == ProcessPowerThrottling && size == sizeof throttling)
+        memcpy(&throttling, value, size);
+    return TRUE;
+}
+
+__typeof__(SetProcessInformation) *const __wrap___imp_SetProcessInformation = record_throttling;
+
+static void a_program_opts_out_of_power_throttling(void **state) {
+    (void)state;
+    int count = 0;
+    char **arguments = NULL;
+    os_program_start(&count, &arguments);
+    assert_int_equal(throttling.Version, PROCESS_POWER_THROTTLING_CURRENT_VERSION);
+    assert_int_equal(throttling.ControlMask, PROCESS_POWER_THROTTLING_EXECUTION_SPEED);
+    assert_int_equal(throttling.StateMask, 0);
+}
+
 static void locking_raises_the_working_set_or_gives_the_remedy(void **state) {
     (void)state;
     char *memory = os_pages_allocate(64 * MIB, true);
@@ -151,6 +218,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(misaligned_unbuffered_reads_are_refused),
         cmocka_unit_test(reads_complete_out_of_order_on_the_port),
+        cmocka_unit_test(mapping_or_caching_a_file_serializes_its_direct_reads),
+        cmocka_unit_test(reads_beside_direct_ones_take_any_range),
+        cmocka_unit_test(a_program_opts_out_of_power_throttling),
         cmocka_unit_test(locking_raises_the_working_set_or_gives_the_remedy),
         cmocka_unit_test(a_dll_finds_its_dependency_beside_it),
         cmocka_unit_test(the_environment_and_the_cache_folder_are_utf8),

@@ -31,7 +31,7 @@ static void assert_pass_fits(sluice_session *session, uint32_t rows) {
                 elastic_resize(&memory, bytes + GUARD_BYTES));
     memset(memory.data, UNTOUCHED, bytes + GUARD_BYTES);
     assert_ok(kv_reserve(&session->kv, pass.sequences[0].append, &error) &&
-                  forward(session->pipeline, session->model->file, &pass, memory.data, &error),
+                  forward(session->pipeline, session->model->cpu.experts, &pass, memory.data, &error),
               &error);
     uint64_t end = bytes + GUARD_BYTES;
     while (memory.data[end - 1] == UNTOUCHED)

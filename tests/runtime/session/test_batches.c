@@ -284,9 +284,9 @@ static void one_sequence_that_overflows_does_not_spoil_the_others(void **state) 
 
 static int32_t overflowing_token = -1;
 
-WRAPPER(bool, container_embedding_row, const container *file, uint32_t token, void *band, float *values,
+WRAPPER(bool, store_embedding_row, store *weights, uint32_t token, void *band, float *values,
         sluice_error *error) {
-    bool ok = __real_container_embedding_row(file, token, band, values, error);
+    bool ok = __real_store_embedding_row(weights, token, band, values, error);
     if ((int32_t)token == overflowing_token)
         values[0] = INFINITY;
     return ok;

@@ -1,6 +1,7 @@
 """What holds whatever the budget, through the real program."""
 
 import ctypes
+import json
 import os
 import random
 import re
@@ -66,6 +67,24 @@ def test_a_run_that_touches_every_expert_stays_within_ram(sluice, wide, io, ram)
     result = sluice.json("bench", wide, "-p", 256, "-n", 32, "--ram", f"{ram}M", "--io", io)
     assert result["bytes_read"] > 168 * MIB
     assert (ram - 32) * MIB < result["peak_memory"] <= ram * MIB
+
+
+@linux_only
+def test_a_mapped_model_stays_within_ram_while_the_kv_cache_takes_its_room(sluice, wide_config, tmp_path):
+    if sanitized(sluice):
+        pytest.skip("a sanitizer's own memory counts too")
+    config, model = tmp_path / "config.json", tmp_path / "model.slab"
+    config.write_text(
+        json.dumps(json.loads(wide_config.read_text()) | {"num_attention_heads": 32, "num_key_value_heads": 32})
+    )
+    sluice("synth", config, "-o", model)
+    ids = models.id_list(random.Random(2).choices(range(512), k=700))
+    flags = ("--kv", "f32", "--ctx", 1024, "--batch", 128, "--no-heat", "--ram", "260M")
+    assert sluice.json("bench", model, "-p", 1, "-n", 1, *flags)["io"] == "mmap"
+    with open(model, "rb") as file:  # what comes from the drive arrives in huge pages
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert 220 * MIB < sluice.peak_memory("run", model, "--ids", ids, "-n", 16, "--ignore-eos", *flags) <= 260 * MIB
+    model.unlink()
 
 
 @linux_only

@@ -16,6 +16,8 @@ static struct {
     _Atomic int reads_until_failure;  /* 0 for never */
     _Atomic(const char *) lying_path; /* whose reads succeed, with the bytes of another place */
     _Atomic uint64_t available;       /* 0 for plenty */
+    _Atomic uint64_t major_faults;
+    _Atomic bool times_stand_still;
     int64_t lockable;
     _Atomic unsigned reaps;
     os_file *direct_file;
@@ -28,8 +30,30 @@ static int behave(void **state) {
     faults.reads_until_failure = 0;
     faults.lying_path = NULL;
     faults.available = 0;
+    faults.times_stand_still = false;
     faults.lockable = INT64_MAX;
     return 0;
+}
+
+WRAPPER(bool, os_info_changed, const os_info *before, const os_info *now) {
+    return !faults.times_stand_still && __real_os_info_changed(before, now);
+}
+
+/* Each load takes one fault. */
+static _Thread_local uint64_t faults_of_thread;
+
+WRAPPER(void, os_advise, const void *data, size_t size, os_advice advice) {
+    faults_of_thread += advice == OS_POPULATE;
+    faults.major_faults += advice == OS_POPULATE;
+    __real_os_advise(data, size, advice);
+}
+
+WRAPPER(uint64_t, os_major_faults, void) {
+    return faults.major_faults;
+}
+
+WRAPPER(uint64_t, os_major_faults_of_thread, void) {
+    return faults_of_thread;
 }
 
 WRAPPER(os_file *, os_open, const char *path, os_open_mode mode, sluice_error *error) {
@@ -274,6 +298,7 @@ static void a_mapped_slab_that_was_overwritten_used_and_evicted_is_an_error(void
     assert_ok(rig_decode(&rig, 1, 0, 1) && store_check_file(rig.experts, &rig.error), &rig.error);
     let_the_clock_tick();
     rig_damage(path, 1, 0);
+    rig_request(&rig, 1, 0, 1, DECODE(1));
     for (int round = 0; round < 100 && rig_tier(&rig, 1, 0) != SLUICE_TIER_DISK; round++)
         assert_ok(rig_decode(&rig, 2, 0, 4), &rig.error);
     assert_int_equal(rig_tier(&rig, 1, 0), SLUICE_TIER_DISK);
@@ -300,16 +325,63 @@ static void a_change_while_the_trunk_is_checked_is_not_missed(void **state) {
     sluice_error error;
     const char *path = copy_of_model("loading.slab");
     container *file = container_open(path, &error);
-    assert_ok(file && container_check_trunk(file, NULL, &error), &error);
+    host_trunk trunk;
+    assert_ok(file && trunk_map(file, &trunk, &error) && trunk_load(&trunk, 0, NULL, &error), &error);
     let_the_clock_tick();
     flip_bit(path, container_tensor(file, NO_LAYER, ROLE_FINAL_NORM)->offset, 0);
-    store *experts = store_open(file, &(store_options){0}, &error);
+    store *experts = store_open(file, &(store_options){.trunk = &trunk}, &error);
     assert_ok(experts, &error);
     assert_fails(store_check_file(experts, &error), &error, SLUICE_E_DAMAGED, "overwritten");
     store_close(experts);
     /* Windows may refuse to replace a file that is mapped. */
     if (os_replace(copy_of_model("newer.slab"), path, &error))
         assert_fails(store_open(file, &(store_options){0}, &error), &error, SLUICE_E_DAMAGED, "was replaced");
+    trunk_close(&trunk);
+    container_close(file);
+}
+
+static bool decode_and_check(store_rig *rig, uint32_t layer, uint32_t expert) {
+    store_request(rig->experts, layer, &(expert_demand){expert, 1}, 1, DECODE(1));
+    return store_check_file(rig->experts, &rig->error);
+}
+
+static void after_a_major_fault_mapped_slabs_are_checked_as_they_are_used(void **state) {
+    (void)state;
+    const char *path = copy_of_model("reread.slab");
+    store_rig rig;
+    faults.times_stand_still = true;
+    rig_open(&rig, path, RIG_SLABS, (store_options){.mirrors = &model, .mirror_count = 1});
+    assert_ok(store_check_file(rig.experts, &rig.error), &rig.error);
+    rig_await_cached(&rig, RIG_SLABS);
+    assert_ok(rig_prefill(&rig), &rig.error);
+    rig_damage(path, 2, 5);
+    /* The loads' own faults cost no check, so nothing notices yet. */
+    assert_ok(decode_and_check(&rig, 2, 5), &rig.error);
+
+    faults.major_faults++;
+    assert_ok(decode_and_check(&rig, 2, 4), &rig.error);
+    assert_fails(decode_and_check(&rig, 2, 5), &rig.error, SLUICE_E_DAMAGED, "layer 2, expert 5");
+    assert_ok(rig_decode(&rig, 2, 5, 1) && store_check_file(rig.experts, &rig.error), &rig.error);
+    assert_int_equal(rig_notes(&rig, "reading from another copy"), 1);
+    rig_close(&rig);
+}
+
+static void after_a_major_fault_a_mapped_trunk_is_checked(void **state) {
+    (void)state;
+    sluice_error error;
+    const char *path = copy_of_model("trunk.slab");
+    container *file = container_open(path, &error);
+    host_trunk trunk;
+    faults.times_stand_still = true;
+    assert_ok(file && trunk_map(file, &trunk, &error) && trunk_load(&trunk, 0, NULL, &error), &error);
+    store *experts = store_open(file, &(store_options){.trunk = &trunk, .io = SLUICE_IO_MMAP}, &error);
+    assert_ok(experts, &error);
+    flip_bit(path, container_tensor(file, NO_LAYER, ROLE_FINAL_NORM)->offset, 0);
+    faults.major_faults++;
+    for (int pass = 0; pass < 2; pass++)
+        assert_fails(store_check_file(experts, &error), &error, SLUICE_E_DAMAGED, "final_norm");
+    store_close(experts);
+    trunk_close(&trunk);
     container_close(file);
 }
 
@@ -403,6 +475,8 @@ int main(void) {
         faulty_test(a_mapped_slab_that_was_overwritten_used_and_evicted_is_an_error),
         faulty_test(overwriting_a_mapped_mirror_is_an_error),
         faulty_test(a_change_while_the_trunk_is_checked_is_not_missed),
+        faulty_test(after_a_major_fault_mapped_slabs_are_checked_as_they_are_used),
+        faulty_test(after_a_major_fault_a_mapped_trunk_is_checked),
         faulty_test(pinning_stops_at_a_damaged_slab_and_says_so),
         faulty_test(truncation_is_an_error),
         faulty_test(memory_pressure_shrinks_the_cache_until_it_passes),

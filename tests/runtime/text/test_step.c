@@ -2,6 +2,8 @@
  * one session one token at a time. */
 #include "tests/support/test.h"
 
+#include "runtime/store/store.h"
+
 #include <math.h>
 #include <stdio.h>
 
@@ -18,11 +20,11 @@ static sluice_error error;
 /* A pass fails if it is fed this token, as if its embedding could not be read. */
 static int32_t unreadable = NO_TOKEN;
 
-WRAPPER(bool, container_embedding_row, const container *file, uint32_t token, void *scratch, float *values,
+WRAPPER(bool, store_embedding_row, store *weights, uint32_t token, void *scratch, float *values,
         sluice_error *problem) {
     if ((int32_t)token == unreadable)
         return fail(problem, SLUICE_E_IO, "the embedding is unreadable");
-    return __real_container_embedding_row(file, token, scratch, values, problem);
+    return __real_store_embedding_row(weights, token, scratch, values, problem);
 }
 
 static const char *path;
