@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 
+#include "base/allowance.h"
 #include "base/buffer.h"
 
 #define MAX_JSON_DEPTH 128
@@ -20,6 +21,9 @@ enum {
  * finite numbers, so Infinity and 1e999 are read as DBL_MAX and NaN as null; an integer past 64 bits
  * becomes a real. Errors name `name` and the line, or what the file really is. */
 json_t *json_parse(const char *data, size_t size, const char *name, unsigned flags, sluice_error *error);
+/* The same within `memory`, from which the tree's bytes stay taken. */
+json_t *json_parse_within(const char *data, size_t size, const char *name, unsigned flags, allowance *memory,
+                          sluice_error *error);
 /* For text that Sluice wrote itself. NULL on any failure. */
 json_t *json_from(const char *text);
 
@@ -54,5 +58,19 @@ json_t *json_repaired_string(const char *text, size_t size);
 
 /* Appends the value, written with Jansson's flags. A NULL value marks the buffer as failed. */
 void json_append(byte_buffer *out, const json_t *value, size_t flags);
+/* The same, if the text fits in `memory`. */
+bool json_append_within(byte_buffer *out, const json_t *value, size_t flags, allowance *memory,
+                        sluice_error *error);
+
+/* What a text holds, found without parsing it. */
+typedef struct {
+    uint64_t values, longest_token;
+    int64_t depth;
+    uint64_t tree_bytes; /* the most that its tree takes */
+} json_census;
+
+json_census json_take_census(const char *text, size_t size);
+/* The most that a tree takes. */
+uint64_t json_tree_bytes(json_t *value);
 
 #endif

@@ -12,27 +12,11 @@
 
 enum { INT64_DIGITS = 19 };
 
-/* Counts values without building them: every value but the first follows a comma or an opening bracket. */
-static bool check_limits(const byte_buffer *text, const char *name, sluice_error *error) {
-    int64_t values = 1, depth = 0;
-    bool in_string = false;
-    char last = 0;
-    for (size_t at = 0; at < text->size && depth <= MAX_JSON_DEPTH; at++) {
-        char c = text->data[at];
-        if (in_string) {
-            at += c == '\\';
-            in_string = c != '"';
-        } else if ((unsigned char)c > ' ') {
-            values += c == ',' || ((last == '[' || last == '{') && c != ']' && c != '}');
-            depth += (c == '[' || c == '{') - (c == ']' || c == '}');
-            in_string = c == '"';
-            last = c;
-        }
-    }
-    if (depth > MAX_JSON_DEPTH)
+static bool check_limits(json_census found, const char *name, sluice_error *error) {
+    if (found.depth > MAX_JSON_DEPTH)
         return fail(error, SLUICE_E_LIMIT, "%s nests deeper than the limit of %d levels", name,
                     MAX_JSON_DEPTH);
-    return values <= MAX_JSON_VALUES ||
+    return found.values <= MAX_JSON_VALUES ||
            fail(error, SLUICE_E_LIMIT, "%s holds more than the limit of %d JSON values", name,
                 MAX_JSON_VALUES);
 }
@@ -160,20 +144,50 @@ static bool check_encoding(const char *data, size_t size, const byte_buffer *tex
            fail(error, SLUICE_E_FORMAT, "%s is not valid JSON: plain UTF-8 is expected", name);
 }
 
-json_t *json_parse(const char *data, size_t size, const char *name, unsigned flags, sluice_error *error) {
-    bool strict = flags & JSON_PARSE_STRICT;
-    byte_buffer text, standard = {0};
-    bool ok = text_decode(data, size, name, &text, error) && check_limits(&text, name, error) &&
-              check_encoding(data, size, &text, name, strict, error);
-    os_locale *locale = os_locale_use_c();
+/* The text as Jansson takes it, which is at most sizeof MAX_DOUBLE longer for each value. */
+static bool standardize(const char *data, size_t size, const char *name, bool strict, allowance *memory,
+                        json_census *found, byte_buffer *standard, sluice_error *error) {
+    byte_buffer text = {0};
+    uint64_t decoded_bytes = size + size / 2; /* from UTF-16 */
+    if (!allowance_take(memory, decoded_bytes, error) || !text_decode(data, size, name, &text, error))
+        return false;
+    *found = json_take_census(text.data, text.size);
+    bool ok = check_limits(*found, name, error) && check_encoding(data, size, &text, name, strict, error) &&
+              allowance_take(memory, text.size + found->values * sizeof MAX_DOUBLE, error);
     if (ok)
-        respell(buffer_text(&text), strict, &standard);
+        respell(buffer_text(&text), strict, standard);
     buffer_free(&text);
-    ok = ok && (!standard.failed || fail_memory(error));
-    json_t *value = ok ? load(buffer_text(&standard), name, flags, error) : NULL;
+    return ok && (!standard->failed || fail_memory(error));
+}
+
+json_t *json_parse_within(const char *data, size_t size, const char *name, unsigned flags, allowance *memory,
+                          sluice_error *error) {
+    allowance work = memory ? *memory : (allowance){.limit = UNLIMITED};
+    uint64_t before = work.used;
+    byte_buffer standard = {0};
+    json_census found;
+    json_t *value = NULL;
+    work.exceeded = false;
+    os_locale *locale = os_locale_use_c();
+    if (standardize(data, size, name, flags & JSON_PARSE_STRICT, &work, &found, &standard, error)) {
+        work.used = before + standard.size;
+        /* Jansson keeps the token that it is reading in a buffer, which it copies to grow. */
+        if (allowance_take(&work, found.tree_bytes + 2 * found.longest_token, error))
+            value = load(buffer_text(&standard), name, flags, error);
+    }
     os_locale_restore(locale);
     buffer_free(&standard);
+    if (memory) {
+        memory->used += value ? found.tree_bytes : 0;
+        memory->exceeded |= work.exceeded;
+    }
+    if (work.exceeded)
+        error_prefix(error, "%s", name);
     return value;
+}
+
+json_t *json_parse(const char *data, size_t size, const char *name, unsigned flags, sluice_error *error) {
+    return json_parse_within(data, size, name, flags, NULL, error);
 }
 
 json_t *json_from(const char *text) {

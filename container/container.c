@@ -300,6 +300,16 @@ static bool inflate(const container *file, const directory_entry *entry, char *t
     return true;
 }
 
+static bool is_within(const directory_entry *entry, uint64_t limit) {
+    return entry->inflated_size <= limit && entry->size <= ZSTD_compressBound(limit);
+}
+
+uint64_t container_section_memory(const container *file, section_kind kind, uint64_t limit) {
+    const directory_entry *entry = find_entry(&file->contents.block, kind);
+    return entry && is_within(entry, min_u64(limit, MAX_SECTION_BYTES)) ? entry->size + entry->inflated_size
+                                                                        : 0;
+}
+
 char *container_section(const container *file, section_kind kind, uint64_t limit, size_t *size,
                         sluice_error *error) {
     const directory_entry *entry = find_entry(&file->contents.block, kind);
@@ -309,7 +319,7 @@ char *container_section(const container *file, section_kind kind, uint64_t limit
                   section_name(kind));
         return NULL;
     }
-    if (entry->inflated_size > limit || entry->size > ZSTD_compressBound(limit)) {
+    if (!is_within(entry, limit)) {
         error_set(error, SLUICE_E_LIMIT, "%s: section %s is past the limit of %" PRIu64 " bytes",
                   container_path(file), section_name(kind), limit);
         return NULL;

@@ -63,6 +63,8 @@ const piece *container_slab(const container *file, uint32_t layer, uint32_t expe
 
 bool container_has_section(const container *file, section_kind kind);
 
+/* The most that container_section takes for it, which is nothing for one that it refuses. */
+uint64_t container_section_memory(const container *file, section_kind kind, uint64_t limit);
 /* Checks and inflates a section of at most `limit` bytes. The caller frees the result, which ends in a
  * NUL that `size` does not count. An absent section is SLUICE_E_NOT_FOUND. */
 char *container_section(const container *file, section_kind kind, uint64_t limit, size_t *size,

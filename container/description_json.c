@@ -220,9 +220,13 @@ static bool read_model(json_t *root, model_desc *desc, sluice_error *error) {
            read_fields(root, MODEL_FIELDS, "model", desc, error);
 }
 
+/* Within what a budget sets aside for the program. It holds every setting of every layer. */
+#define MAX_DESCRIPTION_MEMORY (16 * MIB)
+
 bool description_from_json(const char *text, size_t size, model_desc *desc, sluice_error *error) {
     memset(desc, 0, sizeof *desc);
-    json_t *root = json_parse(text, size, "the description", JSON_PARSE_UNIQUE_KEYS, error);
+    allowance memory = {.limit = MAX_DESCRIPTION_MEMORY};
+    json_t *root = json_parse_within(text, size, "the description", JSON_PARSE_UNIQUE_KEYS, &memory, error);
     if (!root)
         return false;
     bool ok = read_model(root, desc, error) && description_validate(desc, error);

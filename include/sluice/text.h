@@ -42,6 +42,28 @@ SLUICE_API const sluice_text_info *sluice_text_describe(const sluice_text *text)
 SLUICE_API bool sluice_text_set_template(sluice_text *text, const char *source, size_t size,
                                          sluice_error *error);
 
+/* The context that the model was made for. No option makes room for more. */
+SLUICE_API uint32_t sluice_text_longest_context(const sluice_text *text);
+
+/* ---- Memory ----
+ *
+ * A tokenizer, a text or a conversation can need a hundred times its own size. Within a limit, work that
+ * would need more fails with SLUICE_E_MEMORY before it takes it. */
+
+/* As sluice_text_open, taking at most `bytes`. */
+SLUICE_API sluice_text *sluice_text_open_within(const char *path, uint64_t bytes, sluice_error *error);
+
+/* Limits each later call that encodes, renders, sets a template or begins a reply; its result counts too. No
+ * such call may be under way. At first there is no limit. */
+SLUICE_API void sluice_text_limit_memory(sluice_text *text, uint64_t bytes);
+
+typedef struct {
+    uint64_t held;       /* by the tokenizer and the template */
+    uint64_t unbudgeted; /* the part that a model does not foresee: count it in sluice_options.reserved */
+} sluice_text_memory;
+
+SLUICE_API sluice_text_memory sluice_text_measure(const sluice_text *text);
+
 /* ---- Tokens ---- */
 
 enum {

@@ -14,15 +14,17 @@ typedef struct {
     bool has_channels;        /* replies use gpt-oss's channels */
 } chat_template;
 
-/* `special_tokens` are variables such as bos_token. */
-chat_template *chat_template_new(marked_text source, json_t *special_tokens, sluice_error *error);
+/* `special_tokens` are variables such as bos_token. What the template holds stays taken from `memory`. */
+chat_template *chat_template_new(marked_text source, json_t *special_tokens, allowance *memory,
+                                 sluice_error *error);
 void chat_template_free(chat_template *self);
 
 /* The template for tools if the chat has any and the model has one, and otherwise the usual one. */
-const chat_template *chat_template_for(const sluice_text *text, const sluice_chat *chat, sluice_error *error);
+const chat_template *chat_template_for(const sluice_text *text, const sluice_chat *chat, allowance memory,
+                                       sluice_error *error);
 
-/* Appends the prompt. */
-bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
+/* Appends the prompt, which stays taken from `memory`. */
+bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, allowance *memory,
                  sluice_error *error);
 
 #endif

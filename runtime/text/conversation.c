@@ -3,6 +3,9 @@
 #include <float.h>
 #include <string.h>
 
+/* The most that adapting adds to a message or a call, apart from text that it replaces. */
+enum { ADDED_MEMBER_BYTES = 768 };
+
 static bool string_is(const json_t *value, const char *expected) {
     return json_is_string(value) && strcmp(json_string_value(value), expected) == 0;
 }
@@ -24,8 +27,10 @@ static json_t *string_from(byte_buffer *text) {
 }
 
 /* Parses one part of a chat. NULL text gives JSON null, which is an error unless the part is optional. */
-static json_t *parse(const char *text, const char *name, json_type type, sluice_error *error) {
-    json_t *value = text ? json_parse(text, strlen(text), name, JSON_PARSE_ALLOW_NUL, error) : json_null();
+static json_t *parse(const char *text, const char *name, json_type type, allowance *memory,
+                     sluice_error *error) {
+    json_t *value =
+        text ? json_parse_within(text, strlen(text), name, JSON_PARSE_ALLOW_NUL, memory, error) : json_null();
     if (!value && error->status == SLUICE_E_FORMAT)
         error->status = SLUICE_E_ARGUMENT;
     if (!value || json_is_null(value) || json_typeof(value) == type)
@@ -35,8 +40,8 @@ static json_t *parse(const char *text, const char *name, json_type type, sluice_
     return NULL;
 }
 
-json_t *conversation_tools(const sluice_chat *chat, sluice_error *error) {
-    json_t *tools = parse(chat->tools, "\"tools\"", JSON_ARRAY, error);
+json_t *conversation_tools(const sluice_chat *chat, allowance *memory, sluice_error *error) {
+    json_t *tools = parse(chat->tools, "\"tools\"", JSON_ARRAY, memory, error);
     if (!tools || json_array_size(tools) > 0)
         return tools;
     json_decref(tools);
@@ -74,7 +79,8 @@ static bool adapt_content(json_t *message, conversation_style style, sluice_erro
            put(message, "content", is_null ? json_null() : json_string(""), error);
 }
 
-static bool adapt_arguments(json_t *function, conversation_style style, sluice_error *error) {
+static bool adapt_arguments(json_t *function, conversation_style style, allowance *memory,
+                            sluice_error *error) {
     const json_t *given = json_member(function, "arguments");
     if (!given || string_is(given, ""))
         return put(function, "arguments", style.string_arguments ? json_string("{}") : json_object(), error);
@@ -82,14 +88,16 @@ static bool adapt_arguments(json_t *function, conversation_style style, sluice_e
         return true;
     if (style.string_arguments) {
         byte_buffer text = {0};
-        json_append(&text, given, JSON_ENCODE_ANY | JSON_REAL_PRECISION(DBL_DIG));
-        return put(function, "arguments", string_from(&text), error);
+        bool ok = json_append_within(&text, given, JSON_REAL_PRECISION(DBL_DIG), memory, error) &&
+                  put(function, "arguments", string_from(&text), error);
+        buffer_free(&text);
+        return ok;
     }
-    json_t *parsed = parse(json_string_value(given), "a call's \"arguments\"", JSON_OBJECT, error);
+    json_t *parsed = parse(json_string_value(given), "a call's \"arguments\"", JSON_OBJECT, memory, error);
     return parsed && put(function, "arguments", parsed, error);
 }
 
-static bool adapt_calls(json_t *message, conversation_style style, sluice_error *error) {
+static bool adapt_calls(json_t *message, conversation_style style, allowance *memory, sluice_error *error) {
     const json_t *calls = json_member(message, "tool_calls");
     if (calls && !json_is_array(calls))
         return fail(error, SLUICE_E_ARGUMENT, "\"tool_calls\" must be an array");
@@ -97,7 +105,8 @@ static bool adapt_calls(json_t *message, conversation_style style, sluice_error 
         json_t *call = json_array_get(calls, i), *function = json_member(call, "function");
         if (!json_is_string(json_member(function ? function : call, "name")))
             return fail(error, SLUICE_E_ARGUMENT, "tool call %zu names no function", i + 1);
-        if (!adapt_arguments(function ? function : call, style, error) ||
+        if (!allowance_take(memory, ADDED_MEMBER_BYTES, error) ||
+            !adapt_arguments(function ? function : call, style, memory, error) ||
             (!json_member(call, "type") && !put(call, "type", json_string("function"), error)))
             return false;
     }
@@ -132,8 +141,8 @@ static bool lower_role(json_t *message, sluice_error *error) {
     return put(message, "role", string_from(&lowered), error);
 }
 
-static bool adapt_message(json_t *message, conversation_style style, sluice_error *error) {
-    if (!lower_role(message, error))
+static bool adapt_message(json_t *message, conversation_style style, allowance *memory, sluice_error *error) {
+    if (!allowance_take(memory, ADDED_MEMBER_BYTES, error) || !lower_role(message, error))
         return false;
     const json_t *role = json_member(message, "role");
     if (!is_plain_word(role))
@@ -149,32 +158,44 @@ static bool adapt_message(json_t *message, conversation_style style, sluice_erro
         if (json_is_null(member) && strcmp(key, "content") != 0)
             json_object_del(message, key);
     }
-    return adapt_calls(message, style, error) && adapt_content(message, style, error) &&
+    return adapt_calls(message, style, memory, error) && adapt_content(message, style, error) &&
            adapt_reasoning(message, style, error);
 }
 
 static bool add_messages(json_t *variables, const sluice_chat *chat, conversation_style style,
-                         sluice_error *error) {
-    json_t *messages = parse(chat->messages, "\"messages\"", JSON_ARRAY, error);
+                         allowance *memory, sluice_error *error) {
+    json_t *messages = parse(chat->messages, "\"messages\"", JSON_ARRAY, memory, error);
     if (!messages || !put(variables, "messages", messages, error))
         return false;
+    /* A text that replaces another is built in a buffer, and then copied. */
+    uint64_t copies = chat->messages ? 2 * strlen(chat->messages) : 0;
+    if (!allowance_take(memory, copies, error))
+        return false;
     for (size_t i = 0; i < json_array_size(messages); i++)
-        if (!adapt_message(json_array_get(messages, i), style, error))
+        if (!adapt_message(json_array_get(messages, i), style, memory, error))
             return fail_in(error, "message %zu", i + 1);
+    allowance_give(memory, copies);
     return json_array_size(messages) > 0 ||
            fail(error, SLUICE_E_ARGUMENT, "the conversation has no messages");
 }
 
+static bool add_members(json_t *object, json_t *members, allowance *memory, sluice_error *error) {
+    return allowance_take(memory, json_tree_bytes(members), error) &&
+           (json_object_update(object, members) == 0 || fail_memory(error));
+}
+
 json_t *conversation_variables(const sluice_chat *chat, conversation_style style, json_t *special_tokens,
-                               sluice_error *error) {
+                               allowance *memory, sluice_error *error) {
+    if (!allowance_take(memory, json_tree_bytes(special_tokens), error))
+        return NULL;
     json_t *variables = json_deep_copy(special_tokens), *own = NULL, *tools = NULL;
     bool ok = (variables || fail_memory(error)) &&
               put(variables, "add_generation_prompt", json_true(), error) &&
               put(variables, "documents", json_null(), error) &&
-              (own = parse(chat->variables, "the template's variables", JSON_OBJECT, error)) &&
-              (json_is_null(own) || json_object_update(variables, own) == 0 || fail_memory(error)) &&
-              (tools = conversation_tools(chat, error)) && put(variables, "tools", tools, error) &&
-              add_messages(variables, chat, style, error);
+              (own = parse(chat->variables, "the template's variables", JSON_OBJECT, memory, error)) &&
+              (json_is_null(own) || add_members(variables, own, memory, error)) &&
+              (tools = conversation_tools(chat, memory, error)) && put(variables, "tools", tools, error) &&
+              add_messages(variables, chat, style, memory, error);
     json_decref(own);
     if (ok)
         return variables;

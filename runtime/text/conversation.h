@@ -14,9 +14,9 @@ typedef struct {
 
 /* The template's variables: the special tokens, then the chat's own, with the messages in this style. */
 json_t *conversation_variables(const sluice_chat *chat, conversation_style style, json_t *special_tokens,
-                               sluice_error *error);
+                               allowance *memory, sluice_error *error);
 /* An array, or JSON null if the chat has no tools. */
-json_t *conversation_tools(const sluice_chat *chat, sluice_error *error);
+json_t *conversation_tools(const sluice_chat *chat, allowance *memory, sluice_error *error);
 
 /* The jinja_trust for chats. It trusts top-level variables, and the messages of the system, the developer and
  * the assistant. */

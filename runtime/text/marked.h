@@ -26,6 +26,11 @@ static inline bool marked_any(marked_text text) {
     return text.marks && memchr(text.marks, 1, text.size);
 }
 
+/* The memory that a copy takes. */
+static inline size_t marked_bytes(marked_text text) {
+    return text.marks ? 2 * text.size : text.size;
+}
+
 /* These three look at the bytes alone. */
 
 static inline bool marked_starts_with(marked_text text, marked_text prefix) {

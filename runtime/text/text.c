@@ -8,36 +8,52 @@
 
 #define MAX_CONFIG_BYTES (16 * MIB)
 
-static bool parse_document(marked_text source, const char *name, json_t **document, sluice_error *error) {
+/* A member of an object, apart from its text. */
+enum { SPECIAL_TOKEN_BYTES = 256 };
+/* Of the 128 bytes that a model's budget sets aside for each token id, those that the sampler leaves. */
+enum { BUDGETED_BYTES_PER_ID = 96 };
+/* And this much of what it sets aside for the program. */
+#define BUDGETED_BYTES MIB
+
+static bool parse_document(marked_text source, const char *name, json_t **document, allowance *memory,
+                           sluice_error *error) {
     *document = NULL;
     if (!source.bytes)
         return true;
-    *document = json_parse(source.bytes, source.size, name, 0, error);
+    *document = json_parse_within(source.bytes, source.size, name, 0, memory, error);
     return *document && (json_is_object(*document) || fail(error, SLUICE_E_FORMAT, "%s is no object", name));
 }
 
 /* Keeps only the special tokens that templates use, such as "bos_token", since the config can be large. */
-static bool keep_special_tokens(sluice_text *text, json_t *config, sluice_error *error) {
+static bool keep_special_tokens(sluice_text *text, json_t *config, allowance *memory, sluice_error *error) {
     text->special_tokens = json_object();
-    bool ok = text->special_tokens;
+    bool ok = text->special_tokens || fail_memory(error);
     for (void *entry = json_object_iter(config); ok && entry; entry = json_object_iter_next(config, entry)) {
         const char *key = json_object_iter_key(entry), *token = tokenizer_config_token(config, key);
         if (token && string_ends_with(key, "_token"))
-            ok = json_object_set_new(text->special_tokens, key, json_string(token)) == 0;
+            ok = allowance_take(memory, SPECIAL_TOKEN_BYTES + strlen(key) + strlen(token), error) &&
+                 (json_object_set_new(text->special_tokens, key, json_string(token)) == 0 ||
+                  fail_memory(error));
     }
-    return ok || fail_memory(error);
+    return ok;
 }
 
-static bool read_tokenizer(sluice_text *text, const text_sources *sources, sluice_error *error) {
+static bool read_tokenizer(sluice_text *text, const text_sources *sources, allowance *memory,
+                           sluice_error *error) {
     json_t *config;
-    bool ok = parse_document(sources->tokenizer_config, "tokenizer_config.json", &config, error) &&
-              keep_special_tokens(text, config, error);
+    uint64_t before = memory->used;
+    bool ok = parse_document(sources->tokenizer_config, "tokenizer_config.json", &config, memory, error);
+    uint64_t config_bytes = memory->used - before;
+    ok = ok && (keep_special_tokens(text, config, memory, error) || fail_in(error, "tokenizer_config.json"));
     if (ok && sources->tokenizer.bytes) {
-        text->tokenizer = tokenizer_load(sources->tokenizer.bytes, sources->tokenizer.size, config, error);
+        text->tokenizer =
+            tokenizer_load(sources->tokenizer.bytes, sources->tokenizer.size, config, memory, error);
         ok = text->info.has_tokenizer = text->tokenizer;
         text->info.vocabulary = ok ? tokenizer_size(text->tokenizer) : 0;
     }
     json_decref(config);
+    allowance_give(memory, config_bytes);
+    text->tokenizer_bytes = memory->used - before;
     return ok;
 }
 
@@ -91,10 +107,11 @@ static bool read_sampling(sluice_sampling *sampling, const json_t *generation, s
     return ok;
 }
 
-static bool read_generation(sluice_text *text, marked_text source, sluice_error *error) {
+static bool read_generation(sluice_text *text, marked_text source, allowance *memory, sluice_error *error) {
     json_t *generation;
+    allowance passing = *memory;
     bool ok =
-        parse_document(source, "generation_config.json", &generation, error) &&
+        parse_document(source, "generation_config.json", &generation, &passing, error) &&
         ((read_stop_ids(text, generation, error) && read_sampling(&text->info.sampling, generation, error)) ||
          fail_in(error, "generation_config.json"));
     json_decref(generation);
@@ -102,39 +119,49 @@ static bool read_generation(sluice_text *text, marked_text source, sluice_error 
 }
 
 /* A template that does not compile fails only the calls that need it, so that it can be replaced. */
-static bool read_template(sluice_text *text, marked_text source, sluice_error *error) {
+static bool read_template(sluice_text *text, marked_text source, allowance *memory, sluice_error *error) {
     text->info.has_template = source.bytes;
-    if (!source.bytes || sluice_text_set_template(text, source.bytes, source.size, &text->template_error))
+    if (!source.bytes || text_set_template(text, source, memory, &text->template_error))
         return true;
-    return text->template_error.status != SLUICE_E_MEMORY || fail_memory(error);
+    return memory->exceeded || text->template_error.status != SLUICE_E_MEMORY || fail_memory(error);
 }
 
-static bool read_tool_template(sluice_text *text, marked_text source, sluice_error *error) {
+static bool read_tool_template(sluice_text *text, marked_text source, allowance *memory,
+                               sluice_error *error) {
     text->has_tool_template = source.bytes;
     if (!source.bytes)
         return true;
-    text->tool_template = chat_template_new(source, text->special_tokens, &text->tool_template_error);
-    return text->tool_template || text->tool_template_error.status != SLUICE_E_MEMORY || fail_memory(error);
+    uint64_t before = memory->used;
+    text->tool_template = chat_template_new(source, text->special_tokens, memory, &text->tool_template_error);
+    text->template_bytes += memory->used - before;
+    return text->tool_template || memory->exceeded || text->tool_template_error.status != SLUICE_E_MEMORY ||
+           fail_memory(error);
 }
 
-static sluice_text *load(const char *path, const text_sources *sources, sluice_error *error) {
-    sluice_text *text = calloc(1, sizeof *text);
+static sluice_text *load(const char *path, const text_sources *sources, allowance *memory,
+                         sluice_error *error) {
+    sluice_text *text = malloc(sizeof *text);
     if (text)
-        text->path = string_copy(path);
-    if (((text && text->path) || fail_memory(error)) && read_tokenizer(text, sources, error) &&
-        read_generation(text, sources->generation, error) &&
-        read_template(text, sources->chat_template, error) &&
-        read_tool_template(text, sources->tool_template, error))
+        *text = (sluice_text){.path = string_copy(path), .call_limit = UNLIMITED};
+    if (((text && text->path) || fail_memory(error)) && read_tokenizer(text, sources, memory, error) &&
+        read_generation(text, sources->generation, memory, error) &&
+        read_template(text, sources->chat_template, memory, error) &&
+        read_tool_template(text, sources->tool_template, memory, error))
         return text;
     sluice_text_close(text);
     return NULL;
 }
 
-sluice_text *text_load(const char *path, const text_sources *sources, sluice_error *error) {
-    sluice_text *text = load(path, sources, error);
+static sluice_text *load_named(const char *path, const text_sources *sources, allowance *memory,
+                               sluice_error *error) {
+    sluice_text *text = load(path, sources, memory, error);
     if (!text)
         error_prefix(error, "%s", path);
     return text;
+}
+
+sluice_text *text_load(const char *path, const text_sources *sources, sluice_error *error) {
+    return load_named(path, sources, &(allowance){.limit = UNLIMITED}, error);
 }
 
 #define SOURCE(file) ((marked_text){(file).bytes, NULL, (file).size})
@@ -144,7 +171,7 @@ bool sluice_text_check(const sluice_text_files *files, const sluice_monitor *mon
                             .tokenizer_config = SOURCE(files->tokenizer_config),
                             .chat_template = SOURCE(files->chat_template),
                             .generation = SOURCE(files->generation)};
-    sluice_text *text = load("", &sources, error);
+    sluice_text *text = load("", &sources, &(allowance){.limit = UNLIMITED}, error);
     if (!text)
         return false;
     sluice_error problem;
@@ -157,34 +184,68 @@ bool sluice_text_check(const sluice_text_files *files, const sluice_monitor *mon
     return true;
 }
 
-sluice_text *sluice_text_open(const char *path, sluice_error *error) {
+static bool read_section(const container *file, section_kind kind, uint64_t limit, marked_text *source,
+                         allowance *memory, sluice_error *error) {
+    if (!container_has_section(file, kind))
+        return true;
+    uint64_t bytes = container_section_memory(file, kind, limit);
+    if (!allowance_take(memory, bytes, error))
+        return fail_in(error, "%s: section %s", container_path(file), section_name(kind));
+    source->bytes = container_section(file, kind, limit, &source->size, error);
+    allowance_give(memory, bytes - source->size);
+    return source->bytes;
+}
+
+static bool read_sections(const container *file, text_sources *sources, allowance *memory,
+                          sluice_error *error) {
+    return read_section(file, SECTION_TOKENIZER, MAX_SECTION_BYTES, &sources->tokenizer, memory, error) &&
+           read_section(file, SECTION_TOKENIZER_CONFIG, MAX_CONFIG_BYTES, &sources->tokenizer_config, memory,
+                        error) &&
+           read_section(file, SECTION_CHAT_TEMPLATE, MAX_CONFIG_BYTES, &sources->chat_template, memory,
+                        error) &&
+           read_section(file, SECTION_TOOL_TEMPLATE, MAX_CONFIG_BYTES, &sources->tool_template, memory,
+                        error) &&
+           read_section(file, SECTION_GENERATION, MAX_CONFIG_BYTES, &sources->generation, memory, error);
+}
+
+sluice_text *sluice_text_open_within(const char *path, uint64_t bytes, sluice_error *error) {
     container *file = container_open(path, error);
+    if (!file)
+        return NULL;
+    allowance memory = {.limit = bytes};
     text_sources sources = {0};
-    const struct {
-        section_kind kind;
-        uint64_t limit;
-        marked_text *source;
-    } sections[] = {
-        {SECTION_TOKENIZER, MAX_SECTION_BYTES, &sources.tokenizer},
-        {SECTION_TOKENIZER_CONFIG, MAX_CONFIG_BYTES, &sources.tokenizer_config},
-        {SECTION_CHAT_TEMPLATE, MAX_CONFIG_BYTES, &sources.chat_template},
-        {SECTION_TOOL_TEMPLATE, MAX_CONFIG_BYTES, &sources.tool_template},
-        {SECTION_GENERATION, MAX_CONFIG_BYTES, &sources.generation},
-    };
-    bool ok = file;
-    for (size_t i = 0; ok && i < COUNT_OF(sections); i++) {
-        marked_text *source = sections[i].source;
-        if (container_has_section(file, sections[i].kind)) {
-            source->bytes =
-                container_section(file, sections[i].kind, sections[i].limit, &source->size, error);
-            ok = source->bytes;
-        }
-    }
+    bool ok = read_sections(file, &sources, &memory, error);
+    uint32_t vocabulary = container_description(file)->vocab, context = container_description(file)->context;
     container_close(file);
-    sluice_text *text = ok ? text_load(path, &sources, error) : NULL;
-    for (size_t i = 0; i < COUNT_OF(sections); i++)
-        free((char *)sections[i].source->bytes);
+    sluice_text *text = ok ? load_named(path, &sources, &memory, error) : NULL;
+    free((char *)sources.tokenizer.bytes);
+    free((char *)sources.tokenizer_config.bytes);
+    free((char *)sources.chat_template.bytes);
+    free((char *)sources.tool_template.bytes);
+    free((char *)sources.generation.bytes);
+    if (text) {
+        text->model_vocabulary = vocabulary;
+        text->model_context = context;
+    }
     return text;
+}
+
+sluice_text *sluice_text_open(const char *path, sluice_error *error) {
+    return sluice_text_open_within(path, UNLIMITED, error);
+}
+
+void sluice_text_limit_memory(sluice_text *text, uint64_t bytes) {
+    text->call_limit = bytes;
+}
+
+sluice_text_memory sluice_text_measure(const sluice_text *text) {
+    uint64_t held = text->tokenizer_bytes + text->template_bytes;
+    uint64_t budgeted = BUDGETED_BYTES + (uint64_t)text->model_vocabulary * BUDGETED_BYTES_PER_ID;
+    return (sluice_text_memory){held, saturating_sub(held, budgeted)};
+}
+
+uint32_t sluice_text_longest_context(const sluice_text *text) {
+    return text->model_context;
 }
 
 void sluice_text_close(sluice_text *text) {
@@ -217,12 +278,12 @@ bool text_require_tokenizer(const sluice_text *text, sluice_error *error) {
 }
 
 bool text_encode(const sluice_text *text, marked_text string, bool with_start, int32_t **ids, size_t *count,
-                 sluice_error *error) {
+                 allowance *memory, sluice_error *error) {
     id_list list = {0};
     bool ok = text_require_tokenizer(text, error);
     if (ok && with_start)
         tokenizer_start(text->tokenizer, &list);
-    ok = ok && tokenizer_encode(text->tokenizer, string, &list, error);
+    ok = ok && tokenizer_encode(text->tokenizer, string, &list, memory, error);
     if (!ok)
         free(list.ids);
     *ids = ok ? list.ids : NULL;
@@ -243,11 +304,18 @@ bool sluice_encode(const sluice_text *text, const char *string, size_t size, uns
     size_t valid = utf8_valid_prefix(string, size);
     if (valid < size)
         return fail(error, SLUICE_E_ARGUMENT, "the text is not UTF-8 at byte %zu; save it as UTF-8", valid);
-    marked_buffer input = {0};
-    marked_append_as(&input, string, size, flags & SLUICE_ENCODE_PLAIN);
-    bool ok = (!marked_failed(&input) || fail_memory(error)) &&
-              text_encode(text, marked_view(&input), flags & SLUICE_ENCODE_START, ids, count, error);
-    marked_free(&input);
+    allowance memory = text_allowance(text);
+    char *marks = NULL;
+    if (flags & SLUICE_ENCODE_PLAIN) {
+        if (!allowance_take(&memory, size, error))
+            return false;
+        if (!(marks = malloc(size + 1)))
+            return fail_memory(error);
+        memset(marks, 1, size);
+    }
+    marked_text input = {size ? string : "", marks, size};
+    bool ok = text_encode(text, input, flags & SLUICE_ENCODE_START, ids, count, &memory, error);
+    free(marks);
     return ok;
 }
 

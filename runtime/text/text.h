@@ -20,7 +20,15 @@ struct sluice_text {
     bool has_tool_template;
     chat_template *tool_template;
     sluice_error tool_template_error;
+
+    uint64_t call_limit;                      /* of the memory that one call may take */
+    uint64_t tokenizer_bytes, template_bytes; /* that are held; the first counts the special tokens too */
+    uint32_t model_vocabulary, model_context; /* 0 without a container */
 };
+
+static inline allowance text_allowance(const sluice_text *text) {
+    return (allowance){.limit = text->call_limit};
+}
 
 /* The documents of a checkpoint. Those that it lacks have NULL bytes. */
 typedef struct {
@@ -30,12 +38,15 @@ typedef struct {
 /* `path` is only for messages. */
 sluice_text *text_load(const char *path, const text_sources *sources, sluice_error *error);
 
+/* What the template holds stays taken from `memory`. */
+bool text_set_template(sluice_text *text, marked_text source, allowance *memory, sluice_error *error);
+
 bool text_is_stop_id(const sluice_text *text, int32_t id);
 bool text_require_tokenizer(const sluice_text *text, sluice_error *error);
 
 /* The caller frees `*ids`. */
 bool text_encode(const sluice_text *text, marked_text string, bool with_start, int32_t **ids, size_t *count,
-                 sluice_error *error);
+                 allowance *memory, sluice_error *error);
 /* Hands the buffer's contents over. `size` may be NULL. */
 bool text_hand_over(byte_buffer *buffer, char **string, size_t *size, sluice_error *error);
 

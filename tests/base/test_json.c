@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <float.h>
+#include <limits.h>
 #include <math.h>
 
 #include "base/json.h"
@@ -212,6 +213,60 @@ static void an_allocator_may_set_errno_and_succeed(void **state) {
     json_decref(expected);
 }
 
+/* Counts as glibc does: a word of header, and multiples of 16 from 32 on. */
+static uint64_t heap_bytes, heap_peak;
+
+static void *counting_malloc(size_t size) {
+    uint64_t *block = malloc(size + 2 * sizeof *block);
+    assert_non_null(block);
+    heap_bytes += *block = max_u64(32, round_up(size + 8, 16));
+    heap_peak = max_u64(heap_peak, heap_bytes);
+    return block + 2;
+}
+
+static void counting_free(void *memory) {
+    uint64_t *block = (uint64_t *)memory - 2;
+    heap_bytes -= *block;
+    free(block);
+}
+
+static void check_estimates(const char *opening, const char *item, const char *closing) {
+    byte_buffer text = {0};
+    buffer_append_text(&text, opening);
+    for (int i = 0; i < 1025; i++) { /* just past a doubling */
+        const char *number = strchr(item, '#');
+        buffer_printf(&text, "%s%.*s", i ? "," : "", number ? (int)(number - item) : INT_MAX, item);
+        if (number)
+            buffer_printf(&text, "%d%s", i, number + 1);
+    }
+    buffer_append_text(&text, closing);
+    allowance memory = {.limit = UNLIMITED};
+    heap_peak = 0;
+    json_set_alloc_funcs(counting_malloc, counting_free);
+    json_t *value = json_parse_within(text.data, text.size, "x", 0, &memory, &error);
+    uint64_t held = heap_bytes, walked = json_tree_bytes(value);
+    json_decref(value);
+    json_set_alloc_funcs(malloc, free);
+    assert_ok(value, &error);
+    assert_in_range(memory.used, held, 3 * held);
+    assert_in_range(walked, held, 8 * held);
+
+    memory = (allowance){.limit = heap_peak};
+    assert_fails(json_parse_within(text.data, text.size, "x", 0, &memory, &error), &error, SLUICE_E_MEMORY,
+                 "x: it needs more than");
+    assert_int_equal(memory.used, 0);
+    buffer_free(&text);
+}
+
+static void estimates_of_memory_cover_what_jansson_takes(void **state) {
+    (void)state;
+    static const char *const items[] = {"{}", "[]", "#", "\"\"", "1e999", "{\"a\":\"#\"}", "[[#]]"};
+    for (size_t i = 0; i < COUNT_OF(items); i++)
+        check_estimates("[", items[i], "]");
+    check_estimates("{", "\"#\":0", "}");
+    check_estimates("\"", "one long string", "\"");
+}
+
 static void foreign_files_are_named_for_what_they_are(void **state) {
     (void)state;
     static const struct {
@@ -257,6 +312,7 @@ int main(void) {
         cmocka_unit_test(only_whole_words_outside_strings_are_respelled),
         cmocka_unit_test(a_failed_allocation_is_called_that_and_never_changes_the_value),
         cmocka_unit_test(an_allocator_may_set_errno_and_succeed),
+        cmocka_unit_test(estimates_of_memory_cover_what_jansson_takes),
         cmocka_unit_test(foreign_files_are_named_for_what_they_are),
         cmocka_unit_test(values_are_appended_to_a_buffer),
     };

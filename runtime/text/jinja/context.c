@@ -54,6 +54,8 @@ void context_leave(context *self) {
 }
 
 static char *add_block(context *self, size_t size) {
+    if (!allowance_take(self->memory, size, self->error))
+        longjmp(self->escape, 1);
     arena_block *block = calloc(1, sizeof *block + size);
     if (!block) {
         (void)fail_memory(self->error);

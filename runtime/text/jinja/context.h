@@ -5,7 +5,7 @@
 
 #include <setjmp.h>
 
-#include "base/checked.h"
+#include "base/allowance.h"
 #include "runtime/text/marked.h"
 
 #define MAX_JINJA_SOURCE_BYTES MIB
@@ -18,6 +18,7 @@ typedef struct {
     struct arena_block *blocks;
     char *spare;
     size_t spare_size;
+    allowance *memory; /* which the blocks are taken from */
     uint64_t allocated, steps;
     uint32_t depth;
     uint32_t line; /* of the template, for messages */

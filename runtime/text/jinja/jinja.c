@@ -5,7 +5,7 @@
 #include "runtime/text/jinja/evaluate.h"
 
 struct jinja_template {
-    context memory; /* holds the tree */
+    context arena; /* holds the tree */
     const node *statements;
 };
 
@@ -22,10 +22,14 @@ static void compile(context *run, void *argument) {
     self->template->statements = parse_template(run, lex(run, self->source));
 }
 
-jinja_template *jinja_compile(const char *source, size_t size, sluice_error *error) {
+jinja_template *jinja_compile(const char *source, size_t size, allowance *memory, sluice_error *error) {
     jinja_template *self = calloc(1, sizeof *self);
-    if (self ? context_run(&self->memory, compile, &(compilation){{source, NULL, size}, self}, error)
-             : fail_memory(error))
+    if (!self)
+        return no_memory(error);
+    self->arena.memory = memory;
+    bool ok = context_run(&self->arena, compile, &(compilation){{source, NULL, size}, self}, error);
+    self->arena.memory = NULL;
+    if (ok)
         return self;
     jinja_free(self);
     return NULL;
@@ -33,7 +37,7 @@ jinja_template *jinja_compile(const char *source, size_t size, sluice_error *err
 
 void jinja_free(jinja_template *self) {
     if (self)
-        context_free(&self->memory);
+        context_free(&self->arena);
     free(self);
 }
 
@@ -86,11 +90,16 @@ static void render(context *run, void *argument) {
 }
 
 bool jinja_render(const jinja_template *self, json_t *variables, jinja_trust is_trusted, marked_buffer *out,
-                  sluice_error *error) {
-    context run = {.line = 1};
+                  allowance *memory, sluice_error *error) {
+    context run = {.memory = memory, .line = 1};
     rendering state = {self, variables, is_trusted, marked_trusted("")};
+    uint64_t left = allowance_left(memory);
     bool ok = context_run(&run, render, &state, error);
-    marked_append(out, state.output);
+    uint64_t arena_bytes = left - allowance_left(memory);
+    ok = ok && allowance_take(memory, marked_bytes(state.output), error);
+    if (ok)
+        marked_append(out, state.output);
     context_free(&run);
+    allowance_give(memory, arena_bytes);
     return ok && (!marked_failed(out) || fail_memory(error));
 }

@@ -9,16 +9,17 @@
 /* Never changes once compiled, so any number of threads may render it. */
 typedef struct jinja_template jinja_template;
 
-/* `source` is valid UTF-8. */
-jinja_template *jinja_compile(const char *source, size_t size, sluice_error *error);
+/* `source` is valid UTF-8. What the template holds stays taken from `memory`. */
+jinja_template *jinja_compile(const char *source, size_t size, allowance *memory, sluice_error *error);
 void jinja_free(jinja_template *self);
 
 /* Whether the string under a key of an object is trusted. The variables themselves are at depth 0. */
 typedef bool (*jinja_trust)(const json_t *object, const char *key, size_t depth);
 
 /* Appends the output, with the bytes that stem from any other string of `variables` marked. A template
- * that rejects its input, or trips over it, gives SLUICE_E_ARGUMENT. */
+ * that rejects its input, or trips over it, gives SLUICE_E_ARGUMENT. Only the output stays taken from
+ * `memory`. */
 bool jinja_render(const jinja_template *self, json_t *variables, jinja_trust is_trusted, marked_buffer *out,
-                  sluice_error *error);
+                  allowance *memory, sluice_error *error);
 
 #endif

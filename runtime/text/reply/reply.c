@@ -220,9 +220,10 @@ static bool opens_reasoning(marked_text prompt) {
 static bool prepare(sluice_reply *self, const sluice_text *text, const sluice_chat *chat,
                     sluice_error *error) {
     marked_buffer prompt = {0};
-    const chat_template *template = chat_template_for(text, chat, error);
-    bool ok = template && chat_render(text, chat, &prompt, error) &&
-              (self->tools = conversation_tools(chat, error));
+    allowance memory = text_allowance(text);
+    const chat_template *template = chat_template_for(text, chat, memory, error);
+    bool ok = template && chat_render(text, chat, &prompt, &memory, error) &&
+              (self->tools = conversation_tools(chat, &memory, error));
     if (ok) {
         self->syntax = json_array_size(self->tools) ? template->calls : NULL;
         self->has_channels = template->has_channels;

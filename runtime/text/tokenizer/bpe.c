@@ -33,6 +33,9 @@ bool bpe_prepare(bpe_model *self, size_t merge_count, sluice_error *error) {
     }
     self->seed = os_random_seed();
     self->slot_count = 2 * merge_count + 1;
+    uint64_t bytes = self->slot_count * sizeof *self->merges + (merge_count + 1) * sizeof *self->merged;
+    if (!allowance_take(self->tokens.memory, bytes, error))
+        return false;
     self->merges = calloc(self->slot_count, sizeof *self->merges);
     self->merged = calloc(merge_count + 1, sizeof *self->merged);
     return (self->merges && self->merged) || fail_memory(error);
@@ -177,6 +180,10 @@ void bpe_encode(const bpe_model *self, marked_text word, bpe_scratch *scratch, i
     merge_symbols(self, word, scratch);
     for (uint32_t index = 0; index < scratch->symbol_count; index = scratch->symbols[index].next)
         id_list_append(ids, scratch->symbols[index].id);
+}
+
+uint64_t bpe_scratch_bytes(size_t word_size) {
+    return (uint64_t)word_size * (sizeof(symbol) + 2 * sizeof(uint64_t));
 }
 
 void bpe_scratch_free(bpe_scratch *scratch) {

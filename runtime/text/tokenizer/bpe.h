@@ -36,6 +36,7 @@ typedef struct {
     size_t heap_count, heap_capacity;
 } bpe_scratch;
 
+uint64_t bpe_scratch_bytes(size_t word_size);
 void bpe_scratch_free(bpe_scratch *scratch);
 
 /* Appends a word's ids, in time n log n. Out of memory, it marks the list as failed. */

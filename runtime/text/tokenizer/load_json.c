@@ -14,6 +14,9 @@ typedef struct {
     scanner vocab, merges;
     size_t token_count, merge_count;
     byte_buffer first, second; /* strings just scanned */
+    allowance *memory;
+    uint64_t passing_bytes; /* taken for the load alone */
+    bool is_refused;        /* by `memory` */
     sluice_error *error;
 } loader;
 
@@ -27,9 +30,20 @@ static bool check_scan(loader *self, const scanner *scan) {
 
 /* ---- Setting the lists aside ---- */
 
+/* Stops just past the limit, which find_lists reports. */
+static void copy_settings(loader *self, const char *end) {
+    uint64_t room = saturating_sub(MAX_SETTINGS_BYTES + 1, self->rest.size);
+    size_t size = min_u64((uint64_t)(end - self->copied), room);
+    if (allowance_take(self->memory, size, self->error))
+        buffer_append(&self->rest, self->copied, size);
+    else
+        self->is_refused = true;
+    self->passing_bytes += self->is_refused ? 0 : size;
+}
+
 static size_t set_aside(loader *self, scanner *scan, scanner *list) {
     *list = *scan;
-    buffer_append(&self->rest, self->copied, (size_t)(scan->at - self->copied));
+    copy_settings(self, scan->at);
     buffer_append_text(&self->rest, "null");
     size_t count = scan_skip(scan);
     self->copied = scan->at;
@@ -56,10 +70,11 @@ static bool find_lists(loader *self, size_t size) {
         else
             scan_skip(&scan);
     }
-    buffer_append(&self->rest, self->copied, (size_t)(scan.end - self->copied));
-    return check_scan(self, &scan) && (self->rest.size <= MAX_SETTINGS_BYTES ||
-                                       fail(self->error, SLUICE_E_LIMIT, "its settings take over %d MiB",
-                                            (int)(MAX_SETTINGS_BYTES / MIB)));
+    copy_settings(self, scan.end);
+    return !self->is_refused && check_scan(self, &scan) &&
+           (self->rest.size <= MAX_SETTINGS_BYTES ||
+            fail(self->error, SLUICE_E_LIMIT, "its settings take over %d MiB",
+                 (int)(MAX_SETTINGS_BYTES / MIB)));
 }
 
 /* ---- Spellings ---- */
@@ -221,15 +236,29 @@ static bool read_added_tokens(tokenizer *self, const json_t *document, sluice_er
     return true;
 }
 
-bool load_tokenizer_json(tokenizer *self, const char *data, size_t size, sluice_error *error) {
-    loader state = {.tokenizer = self, .data = data, .copied = data, .error = error};
+static json_t *read_settings(loader *self, size_t size) {
+    /* A merge is two strings, which are scanned and then joined. */
+    uint64_t longest = json_take_census(self->data, size).longest_token;
+    if (!allowance_raise(self->memory, &self->passing_bytes, min_u64(4 * longest, 2 * size), self->error) ||
+        !find_lists(self, size))
+        return NULL;
+    uint64_t left = allowance_left(self->memory);
     json_t *document =
-        find_lists(&state, size) ? json_parse(state.rest.data, state.rest.size, "settings", 0, error) : NULL;
+        json_parse_within(self->rest.data, self->rest.size, "settings", 0, self->memory, self->error);
+    self->passing_bytes += left - allowance_left(self->memory);
+    return document;
+}
+
+bool load_tokenizer_json(tokenizer *self, const char *data, size_t size, sluice_error *error) {
+    loader state = {
+        .tokenizer = self, .data = data, .copied = data, .memory = self->model.tokens.memory, .error = error};
+    json_t *document = read_settings(&state, size);
     bool ok = document && load_steps(self, document, error) &&
               read_model(&state, json_member(document, "model")) && read_added_tokens(self, document, error);
     json_decref(document);
     buffer_free(&state.rest);
     buffer_free(&state.first);
     buffer_free(&state.second);
+    allowance_give(state.memory, state.passing_bytes);
     return ok && (tokenizer_size(self) > 0 || fail(error, SLUICE_E_FORMAT, "it has no tokens"));
 }

@@ -54,6 +54,8 @@ static bool read_lines(vocabulary *tokens, marked_text file, sluice_error *error
     size_t line_count = 1;
     for (size_t i = 0; i < file.size; i++)
         line_count += file.bytes[i] == '\n';
+    if (!allowance_take(tokens->memory, file.size, error)) /* one token may be as long as that */
+        return false;
     byte_buffer token = {0};
     bool ok = vocabulary_prepare(tokens, line_count, error);
     for (size_t start = 0, end, line = 1; ok && start < file.size; start = end + 1, line++) {
@@ -62,6 +64,7 @@ static bool read_lines(vocabulary *tokens, marked_text file, sluice_error *error
              fail_in(error, "line %zu", line);
     }
     buffer_free(&token);
+    allowance_give(tokens->memory, file.size);
     return ok;
 }
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/checked.h"
 #include "base/utf8.h"
 #include "runtime/text/unicode.h"
 
@@ -111,6 +112,19 @@ void normalize_unicode(marked_text text, unicode_form form, marked_buffer *out) 
     free(self.points);
     free(self.keys);
     buffer_free(&self.result);
+}
+
+uint64_t normalize_unicode_bytes(marked_text text, unicode_form form) {
+    /* For each byte of the result, a stretch takes at most a code point, two sort keys, and the byte. */
+    enum { WORK_BYTES = sizeof(int32_t) + 2 * sizeof(uint64_t) + 1 };
+    uint64_t growth = form == FORM_NFKC || form == FORM_NFKD ? 11 : 3, others = 0, run = 0, longest = 0;
+    for (size_t i = 0; i < text.size; i++) {
+        run = is_ascii((uint8_t)text.bytes[i]) ? 0 : run + 1;
+        others += run > 0;
+        longest = max_u64(longest, run);
+    }
+    uint64_t result = text.size + others * (growth - 1);
+    return result * (text.marks ? 2 : 1) + (longest + 1) * growth * WORK_BYTES;
 }
 
 void normalize_replace(marked_text text, const char *from, const char *to, marked_buffer *out) {

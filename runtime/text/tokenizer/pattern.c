@@ -113,7 +113,8 @@ static bool translate(translation *self) {
 static void explain(int code, const char *what, sluice_error *error) {
     PCRE2_UCHAR reason[160];
     pcre2_get_error_message(code, reason, sizeof reason);
-    bool is_memory = code == PCRE2_ERROR_HEAP_FAILED || code == PCRE2_ERROR_NOMEMORY;
+    bool is_memory =
+        code == PCRE2_ERROR_HEAP_FAILED || code == PCRE2_ERROR_NOMEMORY || code == PCRE2_ERROR_HEAPLIMIT;
     error_set(error, is_memory ? SLUICE_E_MEMORY : SLUICE_E_UNSUPPORTED,
               "the tokenizer's split pattern %s: %s", what, (const char *)reason);
 }
@@ -171,7 +172,7 @@ static int count_steps(pcre2_callout_block *block, void *context) {
     return matcher->steps_left < 0 ? PCRE2_ERROR_CALLOUT : 0;
 }
 
-bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *error) {
+bool pattern_matcher_open(pattern_matcher *matcher, size_t size, uint64_t memory, sluice_error *error) {
     matcher->data = pcre2_match_data_create(1, NULL);
     matcher->context = pcre2_match_context_create(NULL);
     if (!matcher->data || !matcher->context)
@@ -179,6 +180,7 @@ bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *e
     matcher->steps_left = SPARE_STEPS + STEPS_PER_BYTE * (int64_t)size;
     pcre2_set_callout(matcher->context, count_steps, matcher);
     pcre2_set_match_limit(matcher->context, UINT32_MAX);
+    pcre2_set_heap_limit(matcher->context, (uint32_t)min_u64(memory / KIB, UINT32_MAX));
     return true;
 }
 

@@ -20,8 +20,9 @@ typedef struct {
     size_t position;    /* at the last step */
 } pattern_matcher;
 
-/* For one text of `size` bytes. It must not move while open. Close it after a failure too. */
-bool pattern_matcher_open(pattern_matcher *matcher, size_t size, sluice_error *error);
+/* For one text of `size` bytes, with so much `memory` for backtracking. It must not move while open. Close it
+ * after a failure too. */
+bool pattern_matcher_open(pattern_matcher *matcher, size_t size, uint64_t memory, sluice_error *error);
 void pattern_matcher_close(pattern_matcher *matcher);
 
 /* The first match from `from` on that is not empty. If there is none, both ends are the text's size. */

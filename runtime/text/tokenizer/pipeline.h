@@ -45,8 +45,10 @@ struct tokenizer {
 /* Takes the step's pattern, after a failure too. */
 bool steps_add(step_list *steps, step added, sluice_error *error);
 bool steps_add_split(step_list *steps, const char *regex, sluice_error *error);
-/* Runs all the normalizers, and replaces what `out` holds. */
-bool tokenizer_normalize(const tokenizer *self, marked_text text, marked_buffer *out, sluice_error *error);
+/* Runs all the normalizers on `text`. If there are any, the result lies in `storage`, which starts empty and
+ * stays taken from `memory`. */
+bool tokenizer_normalize(const tokenizer *self, marked_text *text, marked_buffer *storage, allowance *memory,
+                         sluice_error *error);
 
 /* ---- Loaders ---- */
 

@@ -4,6 +4,9 @@
 #include "base/utf8.h"
 #include "runtime/text/tokenizer/pipeline.h"
 
+/* Its entry, again while the entries are sorted, and the least allocation. */
+enum { ADDED_TOKEN_OVERHEAD = 2 * sizeof(added_token) + 32 };
+
 const char *tokenizer_config_token(const json_t *config, const char *key) {
     const json_t *token = json_member(config, key);
     return json_string_value(json_is_object(token) ? json_member(token, "content") : token);
@@ -24,13 +27,13 @@ bool load_added_token(tokenizer *self, int64_t id, const json_t *entry, sluice_e
         !vocabulary_set_bytes(&self->model.tokens, id, content, strlen(content), error))
         return false;
 
+    allowance *memory = self->model.tokens.memory;
     token.spelling = marked_trusted(content);
-    if (!normalized)
-        return added_insert(&self->raw_added, token, error);
     marked_buffer spelling = {0};
-    bool ok = tokenizer_normalize(self, token.spelling, &spelling, error);
-    token.spelling = marked_view(&spelling);
-    ok = ok && added_insert(&self->normalized_added, token, error);
+    allowance passing = {.limit = allowance_left(memory)};
+    bool ok = (!normalized || tokenizer_normalize(self, &token.spelling, &spelling, &passing, error)) &&
+              allowance_take(memory, ADDED_TOKEN_OVERHEAD + token.spelling.size, error) &&
+              added_insert(normalized ? &self->normalized_added : &self->raw_added, token, error);
     marked_free(&spelling);
     return ok;
 }
@@ -92,9 +95,15 @@ static bool load(tokenizer *self, const char *data, size_t size, const json_t *c
     return check_start_ids(self, error);
 }
 
-tokenizer *tokenizer_load(const char *data, size_t size, const json_t *config, sluice_error *error) {
+tokenizer *tokenizer_load(const char *data, size_t size, const json_t *config, allowance *memory,
+                          sluice_error *error) {
     tokenizer *self = calloc(1, sizeof *self);
-    if (self ? load(self, data, size, config, error) : fail_memory(error))
+    if (!self)
+        return no_memory(error);
+    self->model.tokens.memory = memory;
+    bool ok = load(self, data, size, config, error);
+    self->model.tokens.memory = NULL;
+    if (ok)
         return self;
     tokenizer_free(self);
     return NULL;

@@ -26,8 +26,10 @@ static inline void id_list_append(id_list *list, int32_t id) {
         list->failed = true;
 }
 
-/* `data` is a tokenizer.json or a tiktoken.model, and `config` its tokenizer_config.json or NULL. */
-tokenizer *tokenizer_load(const char *data, size_t size, const json_t *config, sluice_error *error);
+/* `data` is a tokenizer.json or a tiktoken.model, and `config` its tokenizer_config.json or NULL. What the
+ * tokenizer holds stays taken from `memory`. */
+tokenizer *tokenizer_load(const char *data, size_t size, const json_t *config, allowance *memory,
+                          sluice_error *error);
 void tokenizer_free(tokenizer *self);
 
 /* One more than the highest id. */
@@ -41,7 +43,8 @@ const char *tokenizer_config_token(const json_t *config, const char *key);
 void tokenizer_start(const tokenizer *self, id_list *ids);
 /* Appends the ids of valid UTF-8. Untrusted bytes are never part of an added token, unless that is mere
  * white space. */
-bool tokenizer_encode(const tokenizer *self, marked_text text, id_list *ids, sluice_error *error);
+bool tokenizer_encode(const tokenizer *self, marked_text text, id_list *ids, allowance *memory,
+                      sluice_error *error);
 
 /* Empty for an unknown id. */
 marked_text tokenizer_bytes(const tokenizer *self, int32_t id);

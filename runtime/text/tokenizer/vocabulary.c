@@ -43,6 +43,8 @@ bool vocabulary_prepare(vocabulary *self, size_t count, sluice_error *error) {
         return fail(error, SLUICE_E_LIMIT, "there are %zu tokens; the limit is %d", count, MAX_TOKEN_IDS);
     for (self->slot_count = 2; self->slot_count <= 2 * count;)
         self->slot_count *= 2;
+    if (!allowance_take(self->memory, self->slot_count * sizeof *self->by_spelling, error))
+        return false;
     self->seed = os_random_seed();
     self->by_spelling = calloc(self->slot_count, sizeof *self->by_spelling);
     return self->by_spelling || fail_memory(error);
@@ -55,6 +57,9 @@ bool vocabulary_set_bytes(vocabulary *self, int64_t id, const char *bytes, size_
         return fail(error, SLUICE_E_LIMIT, "token %" PRId64 " has over %d bytes", id, MAX_TOKEN_BYTES);
     if (self->records.size + sizeof(record_header) >= MAX_RECORDS_BYTES)
         return fail(error, SLUICE_E_LIMIT, "the tokens take over %d MiB", (int)(MAX_RECORDS_BYTES / MIB));
+    uint64_t new_ids = saturating_sub((uint64_t)id + 1, self->id_count);
+    if (!allowance_take(self->memory, new_ids * sizeof *self->by_id + sizeof(record_header) + size, error))
+        return false;
     if (!ARRAY_RESERVE(self->by_id, self->id_capacity, (size_t)id + 1))
         return fail_memory(error);
     while (self->id_count <= (size_t)id)

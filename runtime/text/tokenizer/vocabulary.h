@@ -13,7 +13,8 @@ typedef struct {
     size_t id_count, id_capacity;
     uint32_t *by_spelling; /* open addressing over a power of two */
     size_t slot_count;
-    uint64_t seed; /* random, so that no file can make its tokens collide */
+    uint64_t seed;     /* random, so that no file can make its tokens collide */
+    allowance *memory; /* while the tokenizer is loaded, for all of its tables */
 } vocabulary;
 
 /* Makes room for so many calls of vocabulary_add. */

@@ -159,7 +159,8 @@ static void a_tokenizer_cut_short_anywhere_is_refused(void **state) {
         char *start = malloc(size);
         assert_non_null(start);
         memcpy(start, tokenizer_json, size);
-        assert_fails(tokenizer_load(start, size, NULL, &error), &error, SLUICE_E_FORMAT, "tokenizer.json");
+        assert_fails(tokenizer_load(start, size, NULL, NULL, &error), &error, SLUICE_E_FORMAT,
+                     "tokenizer.json");
         free(start);
     }
 }
