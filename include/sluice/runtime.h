@@ -66,6 +66,11 @@ typedef struct {
  * `batch`. */
 SLUICE_API const sluice_model_info *sluice_model_describe(const sluice_model *model);
 
+/* Changes sluice_options.reserved while the model is open. The expert cache makes way, and then idle
+ * sessions. If that is not enough it fails with SLUICE_E_MEMORY, and the amount stays. Only up to the first
+ * amount is one session sure to fill the context. */
+SLUICE_API bool sluice_model_reserve(sluice_model *model, uint64_t bytes, sluice_error *error);
+
 /* Counters run from the moment the model was opened. */
 typedef struct {
     sluice_io io;          /* never AUTO */

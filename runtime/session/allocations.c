@@ -2,6 +2,12 @@
 #include "base/size.h"
 #include "runtime/session/engine.h"
 
+static uint64_t room_of(const sluice_model *model) {
+    int64_t more = model->more_reserved;
+    return more < 0 ? model->budget.room + (uint64_t)-more
+                    : saturating_sub(model->budget.room, (uint64_t)more);
+}
+
 static uint64_t held_by_cache(const kv_cache *cache, memory_demand demand) {
     return kv_cache_bytes(cache, cache == demand.cache ? demand.blocks : (block_counts){0});
 }
@@ -18,7 +24,7 @@ static uint64_t held_by_sessions(const sluice_model *model, memory_demand demand
 
 bool memory_fits(const sluice_model *model, memory_demand demand, uint64_t extra) {
     uint64_t least_experts = store_minimum_budget(model->file);
-    return held_by_sessions(model, demand) + demand.scratch + least_experts + extra <= model->budget.room;
+    return held_by_sessions(model, demand) + demand.scratch + least_experts + extra <= room_of(model);
 }
 
 bool memory_can_spare(const sluice_model *model, memory_demand demand, uint64_t bytes) {
@@ -69,7 +75,34 @@ bool memory_hold(sluice_model *model, memory_demand demand, sluice_error *error)
         kv_cache_trim(&model->predictors[i].cache);
     if (demand.scratch < model->scratch.held)
         elastic_resize(&model->scratch, demand.scratch);
-    uint64_t left = model->budget.room - held_by_sessions(model, demand) - demand.scratch;
+    uint64_t left = room_of(model) - held_by_sessions(model, demand) - demand.scratch;
     store_set_budget(model->cpu.experts, min_u64(left, model->budget.experts));
     return elastic_resize(&model->scratch, demand.scratch) || fail_memory(error);
+}
+
+bool memory_reserve_more(sluice_model *model, int64_t more, sluice_error *error) {
+    int64_t before = model->more_reserved;
+    if (more == before)
+        return true;
+    memory_demand one_token = new_session_demand(&model->pipeline);
+    model->more_reserved = more;
+    bool fits = room_of(model) > 0;
+    while (fits && !memory_fits(model, one_token, 0))
+        fits = memory_reclaim(model, NULL);
+    if (!fits)
+        error_set(error, SLUICE_E_MEMORY, "there is no room for %s more within %s; raise --ram",
+                  size_format(more > before ? (uint64_t)(more - before) : 0).text,
+                  size_format(model->budget.ram).text);
+    else if (memory_hold(model, one_token, error))
+        return true;
+    model->more_reserved = before;
+    return false;
+}
+
+static int64_t beyond_options(const sluice_model *model, uint64_t reserved) {
+    return (int64_t)min_u64(reserved, model->budget.ram) - (int64_t)model->first_reserved;
+}
+
+bool sluice_model_reserve(sluice_model *model, uint64_t bytes, sluice_error *error) {
+    return memory_reserve_more(model, beyond_options(model, bytes), error);
 }

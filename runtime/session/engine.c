@@ -226,6 +226,7 @@ static sluice_model *open_model(const char *path, const sluice_options *options,
         return NULL;
     }
     describe(model);
+    model->first_reserved = options->reserved;
     return model;
 }
 

@@ -33,6 +33,8 @@ struct sluice_model {
     uint32_t predictor_count;
 
     memory_budget budget;
+    uint64_t first_reserved; /* by the caller's options */
+    int64_t more_reserved;   /* since then; less if negative */
     kv_cache cache;
     elastic_block scratch;
     sluice_session *sessions; /* a list, the one used last at its head */
@@ -127,6 +129,9 @@ bool memory_make_room(sluice_session *session, memory_demand demand, sluice_erro
 /* For a demand that fits: shrinks the expert cache to make way, and sizes the scratch. The blocks may then be
  * allocated. */
 bool memory_hold(sluice_model *model, memory_demand demand, sluice_error *error);
+
+/* Sets `more_reserved`, and makes way for it. */
+bool memory_reserve_more(sluice_model *model, int64_t more, sluice_error *error);
 
 /* ---- scheduler.c ---- */
 

@@ -277,19 +277,32 @@ static bool read_session(sluice_session *session, os_file *file, const state_hea
     return true;
 }
 
+/* A text of the usual size is among the program's small buffers. The caller counts a larger one from now on.
+ */
+static bool reserve_text(sluice_session *session, const char *path, uint64_t bytes, sluice_error *error) {
+    sluice_model *model = session->model;
+    session->in_use = true;
+    bool ok = memory_reserve_more(model, model->more_reserved + (int64_t)saturating_sub(bytes, MIB), error);
+    session->in_use = false;
+    return ok || fail_in(error, "%s: its text", path);
+}
+
 bool sluice_session_load(sluice_session *session, const char *path, char **attachment, sluice_error *error) {
     state_header header;
     char *text = NULL;
+    int64_t reserved = session->model->more_reserved;
     uint8_t *windows = new_window_list(session);
     os_file *file = windows ? os_open(path, OS_READ, error) : no_memory(error);
     bool ok = file && check_main_session(session, error) && read_header(file, &header, error) &&
               check_checksum(file, error) && check_header(session, file, &header, error) &&
               check_size(session, file, &header, windows, error) &&
+              reserve_text(session, path, header.attachment_bytes, error) &&
               ((text = calloc(header.attachment_bytes + 1, 1)) || fail_memory(error));
     if (ok && !(ok = read_session(session, file, &header, text, windows, error)))
         sluice_session_clear(session);
     os_close(file);
     free(windows);
+    session->model->more_reserved = reserved;
     if (ok && attachment)
         *attachment = text;
     else

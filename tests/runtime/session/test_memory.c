@@ -127,6 +127,24 @@ static void what_the_caller_reserves_comes_out_of_the_room(void **state) {
     sluice_model_close(whole);
 }
 
+static void reserving_more_frees_idle_sessions_and_reserving_less_makes_room(void **state) {
+    (void)state;
+    sluice_model *model =
+        open_test_model(path, (sluice_options){.kv = SLUICE_KV_F32, .threads = 1, .reserved = 8 * MIB});
+    sluice_session *own = new_session(model);
+    pooled_story(model, 0, 20);
+    feed_story(own, 1, KV_PAGE);
+    leave_room(model, 0);
+    assert_ok(sluice_model_reserve(model, 8 * MIB + HUGE_PAGE, &error), &error);
+    assert_false(holds_story(model, 0, 20));
+    assert_fails(sluice_model_reserve(model, 12 * MIB, &error), &error, SLUICE_E_MEMORY, "raise --ram");
+    assert_fails(sluice_session_feed(own, story_ids(1), 1, NULL, NULL, &error), &error, SLUICE_E_MEMORY,
+                 "do not fit");
+    assert_ok(sluice_model_reserve(model, 0, &error), &error);
+    feed_story(own, 1, 1);
+    sluice_model_close(model);
+}
+
 static uint64_t scratch_after_a_prompt_and_a_token(uint64_t spare) {
     sluice_model *model = open_model(1);
     sluice_session *session = new_session(model);
@@ -153,6 +171,7 @@ int main(void) {
         cmocka_unit_test(the_pool_does_not_free_the_session_that_it_forks),
         cmocka_unit_test(empty_sessions_count_too),
         cmocka_unit_test(what_the_caller_reserves_comes_out_of_the_room),
+        cmocka_unit_test(reserving_more_frees_idle_sessions_and_reserving_less_makes_room),
         cmocka_unit_test(the_scratch_of_a_prompt_is_kept_only_if_every_expert_fits_too),
     };
     return cmocka_run_group_tests(tests, set_up, NULL);
