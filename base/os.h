@@ -326,6 +326,11 @@ const char *os_error_words(int code, char *text, size_t capacity);
  * hidden window from slowing the program. */
 void os_program_start(int *argc, char ***argv);
 
+/* From now on all threads share one heap, and large blocks go back to the system as they are freed. */
+void os_heap_keep_small(void);
+/* Gives back what has been freed among the small blocks. */
+void os_heap_trim(void);
+
 /* From now on a fault on a mapping whose file was cut short or cannot be read prints the line and
  * exits with status 1. The line is copied. */
 void os_exit_on_mapping_fault(const char *line);
@@ -345,14 +350,15 @@ bool os_has_colour(FILE *stream);
 unsigned os_terminal_width(FILE *stream);
 
 typedef struct os_editor os_editor;
-typedef enum { OS_LINE_READ, OS_LINE_INTERRUPTED, OS_LINE_END } os_line_status;
+typedef enum { OS_LINE_READ, OS_LINE_TOO_LONG, OS_LINE_INTERRUPTED, OS_LINE_END } os_line_status;
 
 /* Reads standard input, with editing and history if it is a terminal. `history_path` may be NULL. */
 os_editor *os_editor_open(const char *history_path, sluice_error *error);
 void os_editor_close(os_editor *editor);
 /* One entry without its line end; lines pasted together are one entry. `*line` is valid until the
- * next call. The prompt is plain text, shown only on a terminal. */
-os_line_status os_editor_read(os_editor *editor, const char *prompt, const char **line);
+ * next call. The prompt is plain text, shown only on a terminal. Piped input is not read far past `limit`
+ * bytes. */
+os_line_status os_editor_read(os_editor *editor, const char *prompt, size_t limit, const char **line);
 
 typedef intptr_t os_socket;
 

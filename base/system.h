@@ -105,7 +105,7 @@ page_range pages_inside(void *data, size_t size);
 void touch_pages(const void *data, size_t size);
 
 /* The result of os_editor_read, from the bytes up to and with the line end. */
-os_line_status finish_line(byte_buffer *typed, const char **line);
+os_line_status finish_line(byte_buffer *typed, size_t limit, const char **line);
 
 /* A deadline on os_now_ns, and the time left until it. OS_FOREVER stays OS_FOREVER. */
 uint64_t deadline_after(uint64_t timeout_ns);

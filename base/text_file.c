@@ -120,10 +120,19 @@ bool text_decode(const char *data, size_t size, const char *name, byte_buffer *o
     return ok;
 }
 
+static bool needs_decoding(const byte_buffer *raw) {
+    const uint8_t *bytes = (const uint8_t *)raw->data;
+    return is_utf16(bytes, raw->size, true) || is_utf16(bytes, raw->size, false) ||
+           string_starts_with(raw->data, "\xEF\xBB\xBF") || !utf8_is_valid(raw->data, raw->size);
+}
+
 bool text_file_read(const char *path, uint64_t limit, byte_buffer *out, sluice_error *error) {
-    *out = (byte_buffer){0};
-    byte_buffer raw;
-    bool ok = file_read_all(path, limit, &raw, error) && text_decode(raw.data, raw.size, path, out, error);
+    if (!file_read_all(path, limit, out, error))
+        return false;
+    if (!needs_decoding(out))
+        return true;
+    byte_buffer raw = *out;
+    bool ok = text_decode(raw.data, raw.size, path, out, error);
     buffer_free(&raw);
     return ok;
 }

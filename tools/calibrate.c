@@ -64,7 +64,7 @@ static bool calibrate(const void *parsed, sluice_error *error) {
     token_list tokens = {0};
     bool has_start = false;
     bool ok = prompt_check(&given->prompt, error) &&
-              document_tokens(&given->prompt, given->path, &tokens, &has_start, error) &&
+              document_tokens(&given->prompt, given->path, &given->model, &tokens, &has_start, error) &&
               run_tokens(given, &tokens, has_start, error);
     token_list_free(&tokens);
     return ok;

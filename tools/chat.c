@@ -5,10 +5,11 @@
 #include "base/json.h"
 #include "base/os.h"
 #include "base/path.h"
+#include "base/size.h"
 #include "tools/flags.h"
 #include "tools/model.h"
+#include "tools/prompt.h"
 #include "tools/speed.h"
-#include "tools/template.h"
 
 typedef struct {
     const char *path, *system;
@@ -31,11 +32,43 @@ static const cli_option options[] = {
 
 typedef struct {
     const settings *given;
-    const sluice_text *text;
+    sluice_text *text;
     sluice_session *session;
     json_t *messages;
+    size_t longest_line;
     bool over;
 } conversation;
+
+/* Memory */
+
+/* What the model sets aside for the conversation, with `more` for work on it. The longest line is held twice:
+ * as it was read, and as a message. */
+static bool reserve(const conversation *talk, uint64_t more, sluice_error *error) {
+    uint64_t bytes = json_tree_bytes(talk->messages) + 2 * talk->longest_line + more;
+    bytes = sluice_text_measure(talk->text).unbudgeted + saturating_sub(bytes, SPARE_PROGRAM_BYTES);
+    return sluice_model_reserve(sluice_session_model(talk->session), bytes, error);
+}
+
+typedef bool text_work(conversation *talk, void *context, allowance *memory, sluice_error *error);
+
+/* Tries the work in more memory for as long as it runs short, and the expert cache has more to give. */
+static bool work_within_budget(conversation *talk, text_work *work, void *context, sluice_error *error) {
+    bool ok = false, is_short = true;
+    for (uint64_t bytes = 0, step = 2 * MIB; is_short && step >= MIB;) {
+        if (!reserve(talk, bytes + step, NULL)) {
+            step /= 2;
+            continue;
+        }
+        step = bytes += step;
+        ok = work(talk, context, &(allowance){.limit = bytes}, error);
+        is_short = !ok && error->status == SLUICE_E_MEMORY;
+        os_heap_trim();
+    }
+    return is_short
+               ? fail(error, SLUICE_E_MEMORY,
+                      "The conversation needs more memory than the model leaves; shorten it, or raise --ram.")
+               : ok;
+}
 
 /* A reply */
 
@@ -118,23 +151,38 @@ static bool check_room(const conversation *talk, size_t count, sluice_error *err
                 count, (unsigned)context);
 }
 
-static bool reply(conversation *talk, sluice_error *error) {
+typedef struct {
+    token_list prompt;
+    display screen;
+} turn;
+
+static bool prepare_turn(conversation *talk, void *context, allowance *memory, sluice_error *error) {
+    turn *next = context;
     byte_buffer source = {0};
-    json_append(&source, talk->messages, JSON_COMPACT);
+    token_list_free(&next->prompt);
+    bool ok = json_append_within(&source, talk->messages, JSON_COMPACT, memory, error);
     sluice_chat chat = {.messages = source.data, .variables = template_variables(&talk->given->template)};
-    token_list prompt = {0};
-    display screen = {.ok = true, .error = error};
-    if ((!source.failed || fail_memory(error)) &&
-        sluice_chat_encode(talk->text, &chat, &prompt.ids, &prompt.count, error) &&
-        check_room(talk, prompt.count, error))
-        screen.parser = sluice_reply_new(talk->text, &chat, show_part, &screen, error);
-    bool ok =
-        screen.parser && stream_reply(talk, &prompt, &screen, error) && remember_reply(talk, &screen, error);
-    sluice_reply_free(screen.parser);
-    buffer_free(&screen.content);
-    buffer_free(&screen.reasoning);
-    token_list_free(&prompt);
+    sluice_text_limit_memory(talk->text, allowance_left(memory));
+    ok = ok && sluice_chat_encode(talk->text, &chat, &next->prompt.ids, &next->prompt.count, error) &&
+         check_room(talk, next->prompt.count, error) &&
+         allowance_take(memory, next->prompt.count * sizeof(int32_t), error);
+    sluice_text_limit_memory(talk->text, allowance_left(memory));
+    if (ok)
+        next->screen.parser = sluice_reply_new(talk->text, &chat, show_part, &next->screen, error);
     buffer_free(&source);
+    return next->screen.parser;
+}
+
+static bool reply(conversation *talk, sluice_error *error) {
+    turn next = {.screen = {.ok = true, .error = error}};
+    bool ok = work_within_budget(talk, prepare_turn, &next, error) &&
+              reserve(talk, next.prompt.count * sizeof(int32_t), error) &&
+              stream_reply(talk, &next.prompt, &next.screen, error) &&
+              remember_reply(talk, &next.screen, error);
+    sluice_reply_free(next.screen.parser);
+    buffer_free(&next.screen.content);
+    buffer_free(&next.screen.reasoning);
+    token_list_free(&next.prompt);
     return ok;
 }
 
@@ -169,12 +217,16 @@ static bool undo(conversation *talk, const char *argument, sluice_error *error) 
     return true;
 }
 
+static bool write_transcript(conversation *talk, void *transcript, allowance *memory, sluice_error *error) {
+    buffer_free(transcript);
+    return json_append_within(transcript, talk->messages, JSON_COMPACT, memory, error);
+}
+
 static bool save(conversation *talk, const char *path, sluice_error *error) {
     if (!check_not_input(path, talk->given->path, &talk->given->model, error))
         return false;
     byte_buffer transcript = {0};
-    json_append(&transcript, talk->messages, JSON_COMPACT);
-    bool ok = (!transcript.failed || fail_memory(error)) &&
+    bool ok = work_within_budget(talk, write_transcript, &transcript, error) &&
               sluice_session_save(talk->session, path, transcript.data, error);
     buffer_free(&transcript);
     if (ok)
@@ -182,20 +234,30 @@ static bool save(conversation *talk, const char *path, sluice_error *error) {
     return ok;
 }
 
+static bool read_transcript(conversation *talk, void *transcript, allowance *memory, sluice_error *error) {
+    size_t size = strlen(transcript);
+    if (!allowance_take(memory, size, error))
+        return false;
+    json_t *messages = json_parse_within(transcript, size, "its text", 0, memory, error);
+    if (!json_is_array(messages)) {
+        json_decref(messages);
+        return (messages || error->status != SLUICE_E_MEMORY) &&
+               fail(error, SLUICE_E_FORMAT, "it holds a model's state, but was not saved by chat.");
+    }
+    json_decref(talk->messages);
+    talk->messages = messages;
+    return true;
+}
+
 static bool load(conversation *talk, const char *path, sluice_error *error) {
     char *transcript;
     if (!sluice_session_load(talk->session, path, &transcript, error))
         return false;
-    json_t *messages = json_from(transcript);
-    free(transcript);
-    if (!json_is_array(messages)) {
-        json_decref(messages);
-        return fail(error, SLUICE_E_FORMAT, "%s holds a model's state, but was not saved by chat.", path);
-    }
-    json_decref(talk->messages);
-    talk->messages = messages;
-    cli_note("Loaded %zu messages from %s.", json_array_size(messages), path);
-    return true;
+    bool ok = work_within_budget(talk, read_transcript, transcript, error) || fail_in(error, "%s", path);
+    sluice_text_free(transcript);
+    if (ok)
+        cli_note("Loaded %zu messages from %s.", json_array_size(talk->messages), path);
+    return ok;
 }
 
 static bool quit(conversation *talk, const char *argument, sluice_error *error) {
@@ -273,6 +335,17 @@ static os_editor *open_editor(const settings *given, sluice_error *error) {
     return editor;
 }
 
+static bool read_entry(conversation *talk, os_editor *editor, sluice_error *error) {
+    const char *line;
+    os_line_status status = os_editor_read(editor, "> ", talk->longest_line, &line);
+    talk->over = status == OS_LINE_END;
+    if (status == OS_LINE_TOO_LONG)
+        return fail(error, SLUICE_E_CONTEXT,
+                    "That message has over %s, too much for the context; shorten it.",
+                    size_format(talk->longest_line).text);
+    return status != OS_LINE_READ || (take_line(talk, line, error) && reserve(talk, 0, error));
+}
+
 /* At a terminal, an error is printed and the chat goes on. With piped input it ends the program. */
 static bool converse(conversation *talk, os_editor *editor, sluice_error *error) {
     bool attended = os_is_terminal(stdin);
@@ -284,10 +357,7 @@ static bool converse(conversation *talk, os_editor *editor, sluice_error *error)
             os_clear_interrupt();
         if (os_interrupted())
             return fail(error, SLUICE_E_CANCELLED, "interrupted");
-        const char *line;
-        os_line_status status = os_editor_read(editor, "> ", &line);
-        talk->over = status == OS_LINE_END;
-        if (status == OS_LINE_READ && !take_line(talk, line, error)) {
+        if (!read_entry(talk, editor, error)) {
             if (!attended || ferror(stdout))
                 return false;
             cli_note("%s", error->status == SLUICE_E_CANCELLED ? "Stopped; that message is dropped."
@@ -297,25 +367,32 @@ static bool converse(conversation *talk, os_editor *editor, sluice_error *error)
     return true;
 }
 
-static bool chat(const void *parsed, sluice_error *error) {
-    const settings *given = parsed;
-    sluice_text *text = open_text(given->path, &given->template, error);
-    if (!text)
-        return false;
-    sluice_model *model = NULL;
-    if (sluice_text_describe(text)->has_template)
-        model = open_model(given->path, model_flags_options(&given->model), error);
-    else
+static sluice_model *open_for_chat(const settings *given, const sluice_text *text, sluice_error *error) {
+    if (!sluice_text_describe(text)->has_template) {
         error_set(error, SLUICE_E_UNSUPPORTED,
                   "%s has no chat template; give one with --template, or use run --raw", given->path);
-    conversation talk = {.given = given, .text = text, .messages = json_array()};
+        return NULL;
+    }
+    sluice_options wanted = model_flags_options(&given->model);
+    wanted.reserved += sluice_text_measure(text).unbudgeted;
+    return open_model(given->path, wanted, error);
+}
+
+static bool chat(const void *parsed, sluice_error *error) {
+    const settings *given = parsed;
+    bounded_text input;
+    sluice_model *model = NULL;
+    if (text_open(&input, given->path, &given->template, &given->model, error))
+        model = open_for_chat(given, input.text, error);
+    conversation talk = {.given = given, .text = input.text, .messages = json_array()};
+    talk.longest_line = model ? longest_useful_text(sluice_model_describe(model)->context) : 0;
     talk.session = model ? sluice_session_new(model, error) : NULL;
     os_editor *editor = talk.session ? open_editor(given, error) : NULL;
-    bool ok = editor && clear(&talk, "", error) && converse(&talk, editor, error);
+    bool ok = editor && clear(&talk, "", error) && reserve(&talk, 0, error) && converse(&talk, editor, error);
     os_editor_close(editor);
     json_decref(talk.messages);
     sluice_model_close(model);
-    sluice_text_close(text);
+    sluice_text_close(input.text);
     return ok;
 }
 

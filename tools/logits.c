@@ -95,10 +95,12 @@ static bool check_output(const settings *given, sluice_error *error) {
 
 static bool read_tokens(const settings *given, token_list *tokens, sluice_error *error) {
     if (given->prompt.ids)
-        return prompt_tokens(&given->prompt, NULL, 0, tokens, error);
-    sluice_text *text = sluice_text_open(given->path, error);
-    bool ok = text && prompt_tokens(&given->prompt, text, SLUICE_ENCODE_START, tokens, error);
-    sluice_text_close(text);
+        return prompt_tokens(&given->prompt, INPUT_PROMPT, NULL, 0, tokens, error);
+    bounded_text input;
+    bool ok = text_open(&input, given->path, NULL, &given->model, error) &&
+              prompt_tokens(&given->prompt, INPUT_PROMPT, &input, SLUICE_ENCODE_START, tokens, error) &&
+              prompt_check_length(tokens, 0, input.text, error);
+    sluice_text_close(input.text);
     return ok && (tokens->count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty"));
 }
 
@@ -109,6 +111,7 @@ static bool logits(const void *parsed, sluice_error *error) {
     bool ok = prompt_check(&given->prompt, error) && check_output(given, error) &&
               read_tokens(given, &tokens, error);
     sluice_options wanted = model_flags_options(&given->model);
+    wanted.reserved += token_list_unbudgeted(&tokens);
     wanted.enough_context = (uint32_t)min_u64(tokens.count, UINT32_MAX);
     ok = ok && scorer_open(&model, given->path, wanted, error) &&
          write_file(&model, &tokens, given->output, error);

@@ -18,6 +18,7 @@ void exit_if_cut_short(const char *path) {
 static sluice_model *open_layers(const char *path, sluice_options options, bool with_prediction,
                                  sluice_error *error) {
     exit_if_cut_short(path);
+    os_heap_trim();
     sluice_model *model =
         (with_prediction ? sluice_model_open_with_prediction : sluice_model_open)(path, &options, error);
     cli_progress_end();

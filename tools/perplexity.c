@@ -141,7 +141,7 @@ static bool score_text(const settings *given, evaluation *work, sluice_error *er
 
 static bool read_tokens(const settings *given, evaluation *work, sluice_error *error) {
     bool has_start;
-    if (!document_tokens(&given->prompt, given->path, &work->tokens, &has_start, error))
+    if (!document_tokens(&given->prompt, given->path, &given->model, &work->tokens, &has_start, error))
         return false;
     if (given->second_half && has_start)
         work->start_token = work->tokens.ids[0];

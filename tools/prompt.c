@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "base/text_file.h"
 #include "base/utf8.h"
 
@@ -22,6 +23,10 @@ void token_list_free(token_list *tokens) {
     *tokens = (token_list){0};
 }
 
+uint64_t token_list_unbudgeted(const token_list *tokens) {
+    return saturating_sub(tokens->count * sizeof *tokens->ids, MIB);
+}
+
 bool prompt_check(const prompt_flags *prompt, sluice_error *error) {
     int given = (prompt->text != NULL) + (prompt->file != NULL) + (prompt->ids != NULL);
     return given == 1 || fail(error, SLUICE_E_ARGUMENT, "give %s of -p TEXT, -f FILE and --ids 1,2,3",
@@ -35,9 +40,54 @@ bool read_lines(const char *path, uint64_t limit, byte_buffer *out, sluice_error
     return true;
 }
 
-bool prompt_text(const prompt_flags *prompt, byte_buffer *out, sluice_error *error) {
+/* Only long runs of white space come near so many bytes for a token. */
+static uint64_t longest_prompt(const sluice_text *text) {
+    enum { BYTES_PER_TOKEN = 64 };
+    return max_u64(8 * MIB, (uint64_t)sluice_text_longest_context(text) * BYTES_PER_TOKEN);
+}
+
+static bool read_input(const char *path, input_kind kind, bounded_text *text, byte_buffer *out,
+                       sluice_error *error) {
+    /* UTF-16 is held beside its UTF-8, which may be half as long again. */
+    uint64_t affordable = allowance_left(&text->memory) / 5 * 2;
+    uint64_t useful = kind == INPUT_PROMPT ? longest_prompt(text->text) : MAX_PROMPT_FILE_BYTES;
+    if (read_lines(path, min_u64(min_u64(affordable, useful), MAX_PROMPT_FILE_BYTES), out, error))
+        return allowance_take(&text->memory, out->size, error);
+    os_info file;
+    bool is_useless = useful <= affordable || (os_path_info(path, &file) && file.size > useful);
+    if (error->status != SLUICE_E_LIMIT || (is_useless && useful >= MAX_PROMPT_FILE_BYTES))
+        return false;
+    if (is_useless)
+        return fail(error, SLUICE_E_CONTEXT,
+                    "%s is larger than the limit of %s for a prompt: the model takes %u tokens at most; "
+                    "shorten it, or give it in parts",
+                    path, size_format(useful).text, (unsigned)sluice_text_longest_context(text->text));
+    return fail(error, SLUICE_E_MEMORY, "it is larger than the %s that there is memory to read",
+                size_format(affordable).text);
+}
+
+bool explain_shortage(const prompt_flags *prompt, sluice_error *error) {
+    if (error->status != SLUICE_E_MEMORY)
+        return false;
+    sluice_error cause = *error;
+    return fail(error, SLUICE_E_MEMORY, "%s: %s; shorten the text, or raise --ram",
+                prompt->file ? prompt->file : "the prompt", cause.message);
+}
+
+bool prompt_check_length(const token_list *tokens, size_t room, const sluice_text *text,
+                         sluice_error *error) {
+    uint32_t longest = sluice_text_longest_context(text);
+    return tokens->count + room <= longest || fail(error, SLUICE_E_CONTEXT,
+                                                   "the prompt has %zu tokens, which leaves no room in the "
+                                                   "context of %u that the model was made for; "
+                                                   "shorten it, or give it in parts",
+                                                   tokens->count, (unsigned)longest);
+}
+
+bool prompt_text(const prompt_flags *prompt, input_kind kind, bounded_text *text, byte_buffer *out,
+                 sluice_error *error) {
     if (prompt->file)
-        return read_lines(prompt->file, MAX_PROMPT_FILE_BYTES, out, error);
+        return read_input(prompt->file, kind, text, out, error);
     *out = (byte_buffer){0};
     if (!utf8_is_valid(prompt->text, strlen(prompt->text)))
         return fail(error, SLUICE_E_ARGUMENT, "the prompt is not UTF-8; check the terminal's encoding");
@@ -63,29 +113,31 @@ static bool parse_ids(const char *list, token_list *tokens, sluice_error *error)
     return tokens->count || fail(error, SLUICE_E_ARGUMENT, "--ids needs at least one token id");
 }
 
-bool prompt_tokens(const prompt_flags *prompt, const sluice_text *text, unsigned encode_flags,
+bool prompt_tokens(const prompt_flags *prompt, input_kind kind, bounded_text *text, unsigned encode_flags,
                    token_list *tokens, sluice_error *error) {
     if (prompt->ids)
         return parse_ids(prompt->ids, tokens, error);
     byte_buffer content;
-    bool ok = prompt_text(prompt, &content, error) &&
-              sluice_encode(text, buffer_text(&content), content.size, encode_flags, &tokens->ids,
-                            &tokens->count, error);
+    bool ok = prompt_text(prompt, kind, text, &content, error) &&
+              sluice_encode(text_within(text), buffer_text(&content), content.size, encode_flags,
+                            &tokens->ids, &tokens->count, error);
     buffer_free(&content);
-    return ok;
+    return ok || explain_shortage(prompt, error);
 }
 
-bool document_tokens(const prompt_flags *prompt, const char *path, token_list *tokens, bool *has_start,
-                     sluice_error *error) {
+bool document_tokens(const prompt_flags *prompt, const char *path, const model_flags *model,
+                     token_list *tokens, bool *has_start, sluice_error *error) {
     *has_start = false;
     if (prompt->ids)
         return parse_ids(prompt->ids, tokens, error);
-    sluice_text *text = sluice_text_open(path, error);
+    bounded_text text;
     token_list start = {0};
-    bool ok = text && prompt_tokens(prompt, text, SLUICE_ENCODE_START, tokens, error) &&
-              sluice_encode(text, "", 0, SLUICE_ENCODE_START, &start.ids, &start.count, error);
+    bool ok = text_open(&text, path, NULL, model, error) &&
+              prompt_tokens(prompt, INPUT_DOCUMENT, &text, SLUICE_ENCODE_START, tokens, error) &&
+              sluice_encode(text.text, "", 0, SLUICE_ENCODE_START, &start.ids, &start.count, error);
     *has_start = start.count > 0;
     token_list_free(&start);
-    sluice_text_close(text);
+    sluice_text_close(text.text);
+    os_heap_trim();
     return ok;
 }

@@ -3,8 +3,7 @@
 #define TOOLS_PROMPT_H
 
 #include "base/buffer.h"
-#include "sluice/text.h"
-#include "tools/cli.h"
+#include "tools/text.h"
 
 #define MAX_PROMPT_FILE_BYTES (64 * MIB)
 
@@ -15,6 +14,8 @@ typedef struct {
 } token_list;
 
 void token_list_free(token_list *tokens);
+/* Its bytes, beyond the small buffers that a budget foresees. */
+uint64_t token_list_unbudgeted(const token_list *tokens);
 
 /* A text file without its byte-order mark, and with CRLF turned into LF. */
 bool read_lines(const char *path, uint64_t limit, byte_buffer *out, sluice_error *error);
@@ -28,14 +29,26 @@ extern const cli_table prompt_flag_table;
 #define PROMPT_FLAGS(type, member) CLI_GROUP(type, member, prompt_flag_table, "Input, one of")
 
 bool prompt_check(const prompt_flags *prompt, sluice_error *error);
-/* The text of -p or -f. */
-bool prompt_text(const prompt_flags *prompt, byte_buffer *out, sluice_error *error);
-/* The ids of any of the three, with no chat template. `text` may be NULL for --ids. */
-bool prompt_tokens(const prompt_flags *prompt, const sluice_text *text, unsigned encode_flags,
+
+typedef enum {
+    INPUT_PROMPT,   /* must fit in the model's context */
+    INPUT_DOCUMENT, /* of any length */
+} input_kind;
+
+/* The text of -p or -f, which stays taken from the memory of `text`. */
+bool prompt_text(const prompt_flags *prompt, input_kind kind, bounded_text *text, byte_buffer *out,
+                 sluice_error *error);
+/* The ids of any of the three, with no chat template. `text` need not be open for --ids. */
+bool prompt_tokens(const prompt_flags *prompt, input_kind kind, bounded_text *text, unsigned encode_flags,
                    token_list *tokens, sluice_error *error);
-/* The same for a text that will be cut into windows, by the tokenizer of the container at `path`.
+/* Names the input and the remedy in an error for want of memory, and leaves any other alone. Always false. */
+bool explain_shortage(const prompt_flags *prompt, sluice_error *error);
+/* Refuses a prompt that no --ctx would hold. It needs so many tokens of `room` after it. */
+bool prompt_check_length(const token_list *tokens, size_t room, const sluice_text *text, sluice_error *error);
+
+/* The ids of a text that will be cut into windows, by the tokenizer of the container at `path`.
  * `*has_start` tells whether the first is the model's start token. */
-bool document_tokens(const prompt_flags *prompt, const char *path, token_list *tokens, bool *has_start,
-                     sluice_error *error);
+bool document_tokens(const prompt_flags *prompt, const char *path, const model_flags *model,
+                     token_list *tokens, bool *has_start, sluice_error *error);
 
 #endif

@@ -5,8 +5,8 @@
 #include "base/os.h"
 #include "tools/flags.h"
 #include "tools/model.h"
+#include "tools/prompt.h"
 #include "tools/speed.h"
-#include "tools/template.h"
 
 /* The answer's assumed length without -n, to decide whether a small context deserves a note. */
 enum { LONG_ANSWER = 2048 };
@@ -37,29 +37,37 @@ static const cli_option options[] = {
     MODEL_FLAGS(settings, model),
 };
 
-static bool encode_as_chat(const settings *given, const sluice_text *text, token_list *tokens,
+static bool write_messages(const settings *given, bounded_text *text, byte_buffer *source,
                            sluice_error *error) {
-    byte_buffer content, source = {0};
-    if (!prompt_text(&given->prompt, &content, error))
-        return false;
+    byte_buffer content;
     json_t *messages = json_array();
-    bool ok = strlen(buffer_text(&content)) == content.size ||
-              fail(error, SLUICE_E_FORMAT, "%s holds a NUL byte, so it is not text", given->prompt.file);
-    ok = ok && (!given->system || add_message(messages, "system", given->system, error)) &&
-         add_message(messages, "user", buffer_text(&content), error);
-    json_append(&source, messages, JSON_COMPACT);
-    sluice_chat chat = {.messages = source.data, .variables = template_variables(&given->template)};
-    ok = ok && (!source.failed || fail_memory(error)) &&
-         sluice_chat_encode(text, &chat, &tokens->ids, &tokens->count, error);
-    buffer_free(&source);
+    bool ok = prompt_text(&given->prompt, INPUT_PROMPT, text, &content, error) &&
+              (strlen(buffer_text(&content)) == content.size ||
+               fail(error, SLUICE_E_FORMAT, "%s holds a NUL byte, so it is not text", given->prompt.file));
+    allowance passing = text->memory;
+    ok = ok && allowance_take(&passing, content.size, error) &&
+         (!given->system || add_message(messages, "system", given->system, error)) &&
+         add_message(messages, "user", buffer_text(&content), error) &&
+         json_append_within(source, messages, JSON_COMPACT, &passing, error) &&
+         allowance_take(&text->memory, saturating_sub(source->size, content.size), error);
     json_decref(messages);
     buffer_free(&content);
     return ok;
 }
 
-static bool encode_prompt(const settings *given, const sluice_text *text, token_list *tokens,
+static bool encode_as_chat(const settings *given, bounded_text *text, token_list *tokens,
+                           sluice_error *error) {
+    byte_buffer source = {0};
+    bool ok = write_messages(given, text, &source, error);
+    sluice_chat chat = {.messages = source.data, .variables = template_variables(&given->template)};
+    ok = ok && sluice_chat_encode(text_within(text), &chat, &tokens->ids, &tokens->count, error);
+    buffer_free(&source);
+    return ok || explain_shortage(&given->prompt, error);
+}
+
+static bool encode_prompt(const settings *given, bounded_text *text, token_list *tokens,
                           sluice_error *error) {
-    const sluice_text_info *info = sluice_text_describe(text);
+    const sluice_text_info *info = sluice_text_describe(text->text);
     bool raw = given->raw || given->prompt.ids;
     bool needs_template = given->system || given->template.path || given->template.no_think;
     if (raw && needs_template)
@@ -69,7 +77,7 @@ static bool encode_prompt(const settings *given, const sluice_text *text, token_
         return encode_as_chat(given, text, tokens, error);
     if (!raw && info->has_tokenizer)
         cli_note("note: %s has no chat template, so the prompt is continued as it is", given->path);
-    return prompt_tokens(&given->prompt, text, SLUICE_ENCODE_START, tokens, error) &&
+    return prompt_tokens(&given->prompt, INPUT_PROMPT, text, SLUICE_ENCODE_START, tokens, error) &&
            (tokens->count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty"));
 }
 
@@ -165,8 +173,9 @@ static bool answer(const settings *given, const sluice_text *text, sluice_sessio
     return ok;
 }
 
-static sluice_options options_for(const settings *given, const token_list *prompt) {
+static sluice_options options_for(const settings *given, const sluice_text *text, const token_list *prompt) {
     sluice_options wanted = model_flags_options(&given->model);
+    wanted.reserved += sluice_text_measure(text).unbudgeted + token_list_unbudgeted(prompt);
     uint64_t tokens = (uint64_t)prompt->count + (given->max_tokens ? given->max_tokens : LONG_ANSWER);
     wanted.enough_context = (uint32_t)min_u64(tokens, UINT32_MAX);
     return wanted;
@@ -176,16 +185,17 @@ static bool run(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     if (!prompt_check(&given->prompt, error))
         return false;
-    sluice_text *text = open_text(given->path, &given->template, error);
+    bounded_text input;
     token_list prompt = {0};
     sluice_model *model = NULL;
-    if (text && encode_prompt(given, text, &prompt, error))
-        model = open_model(given->path, options_for(given, &prompt), error);
+    if (text_open(&input, given->path, &given->template, &given->model, error) &&
+        encode_prompt(given, &input, &prompt, error) && prompt_check_length(&prompt, 1, input.text, error))
+        model = open_model(given->path, options_for(given, input.text, &prompt), error);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
-    bool ok = session && answer(given, text, session, &prompt, error);
+    bool ok = session && answer(given, input.text, session, &prompt, error);
     sluice_model_close(model);
     token_list_free(&prompt);
-    sluice_text_close(text);
+    sluice_text_close(input.text);
     return ok;
 }
 

@@ -6,6 +6,7 @@
 #include "base/utf8.h"
 #include "tools/model.h"
 #include "tools/server/queue.h"
+#include "tools/text.h"
 
 /* This many times --max-body is set aside from --ram, for receiving and parsing requests. */
 enum { RESERVED_BODIES = 16 };
@@ -66,7 +67,7 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
         return false;
     http_daemon *daemon = NULL;
     sluice_options model = model_flags_options(&given->model);
-    model.reserved = RESERVED_BODIES * given->server.max_body;
+    model.reserved = RESERVED_BODIES * given->server.max_body + sluice_text_measure(owner->text).unbudgeted;
     owner->model = open_model(given->path, model, error);
     if (owner->model) {
         owner->info = sluice_model_describe(owner->model);
@@ -87,13 +88,14 @@ static bool serve(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     if (given->server.api_key && !given->server.api_key[0])
         return fail(error, SLUICE_E_ARGUMENT, "--api-key is empty");
-    sluice_text *text = open_text(given->path, &given->server.template, error);
+    bounded_text input;
     byte_buffer name = {0};
-    bool ok = text && name_model(given, &name, error);
+    bool ok = text_open(&input, given->path, &given->server.template, &given->model, error) &&
+              name_model(given, &name, error);
     server owner = {
         .flags = &given->server,
         .name = buffer_text(&name),
-        .text = text,
+        .text = input.text,
         .started = os_unix_time(),
         .queue = queue_new(given->server.queue),
     };
@@ -101,7 +103,7 @@ static bool serve(const void *parsed, sluice_error *error) {
     queue_free(owner.queue);
     sluice_model_close(owner.model);
     buffer_free(&name);
-    sluice_text_close(text);
+    sluice_text_close(input.text);
     return ok;
 }
 

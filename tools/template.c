@@ -4,6 +4,7 @@
 
 #include "base/sniff.h"
 #include "base/utf8.h"
+#include "tools/prompt.h"
 
 #define MAX_TEMPLATE_FILE_BYTES MIB
 
@@ -14,7 +15,7 @@ static const cli_option template_rows[] = {
 
 const cli_table template_flag_table = CLI_TABLE(template_rows);
 
-static bool load_template(sluice_text *text, const char *path, sluice_error *error) {
+bool load_template(sluice_text *text, const char *path, sluice_error *error) {
     byte_buffer source;
     if (!read_lines(path, MAX_TEMPLATE_FILE_BYTES, &source, error))
         return false;
@@ -23,15 +24,6 @@ static bool load_template(sluice_text *text, const char *path, sluice_error *err
               (sluice_text_set_template(text, source.data, source.size, error) || fail_in(error, "%s", path));
     buffer_free(&source);
     return ok;
-}
-
-sluice_text *open_text(const char *container, const template_flags *flags, sluice_error *error) {
-    sluice_text *text = sluice_text_open(container, error);
-    if (text && flags->path && !load_template(text, flags->path, error)) {
-        sluice_text_close(text);
-        return NULL;
-    }
-    return text;
 }
 
 const char *template_variables(const template_flags *flags) {

@@ -2,7 +2,8 @@
 #ifndef TOOLS_TEMPLATE_H
 #define TOOLS_TEMPLATE_H
 
-#include "tools/prompt.h"
+#include "sluice/text.h"
+#include "tools/cli.h"
 
 typedef struct {
     const char *path;
@@ -15,8 +16,8 @@ extern const cli_table template_flag_table;
 /* Qwen and GLM read the first name, DeepSeek and Granite the second. */
 #define THINKING_OFF "{\"enable_thinking\": false, \"thinking\": false}"
 
-/* sluice_text_open, then --template. */
-sluice_text *open_text(const char *container, const template_flags *flags, sluice_error *error);
+/* Replaces the template with that of the file. */
+bool load_template(sluice_text *text, const char *path, sluice_error *error);
 /* The variables of a sluice_chat, or NULL. */
 const char *template_variables(const template_flags *flags);
 

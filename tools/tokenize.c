@@ -23,14 +23,13 @@ static const cli_option options[] = {
     PROMPT_FLAGS(settings, prompt),
 };
 
-static bool read_tokens(const settings *given, const sluice_text *text, token_list *tokens,
-                        sluice_error *error) {
+static bool read_tokens(const settings *given, bounded_text *text, token_list *tokens, sluice_error *error) {
     unsigned flags = given->start ? SLUICE_ENCODE_START : 0;
     if (!given->exact || !given->prompt.file)
-        return prompt_tokens(&given->prompt, text, flags, tokens, error);
+        return prompt_tokens(&given->prompt, INPUT_DOCUMENT, text, flags, tokens, error);
     byte_buffer bytes;
     bool ok = file_read_all(given->prompt.file, MAX_PROMPT_FILE_BYTES, &bytes, error) &&
-              sluice_encode(text, bytes.data, bytes.size, flags, &tokens->ids, &tokens->count, error);
+              sluice_encode(text->text, bytes.data, bytes.size, flags, &tokens->ids, &tokens->count, error);
     buffer_free(&bytes);
     return ok;
 }
@@ -95,9 +94,10 @@ static bool tokenize_chat(const settings *given, sluice_error *error) {
     if (!given->chat || given->prompt.text || given->prompt.file || given->prompt.ids)
         return fail(error, SLUICE_E_ARGUMENT,
                     "--template and --text go with --chat, and -p, -f and --ids do not");
-    sluice_text *text = open_text(given->path, &given->template, error);
-    bool ok = text && print_chat(given, text, error);
-    sluice_text_close(text);
+    bounded_text input;
+    bool ok =
+        text_open(&input, given->path, &given->template, NULL, error) && print_chat(given, input.text, error);
+    sluice_text_close(input.text);
     return ok;
 }
 
@@ -107,12 +107,13 @@ static bool tokenize(const void *parsed, sluice_error *error) {
         return tokenize_chat(given, error);
     if (!prompt_check(&given->prompt, error))
         return false;
-    sluice_text *text = sluice_text_open(given->path, error);
+    bounded_text input;
     token_list tokens = {0};
-    bool ok = text && read_tokens(given, text, &tokens, error) &&
-              (given->prompt.ids ? print_text(text, &tokens, error) : print_ids(&tokens));
+    bool ok = text_open(&input, given->path, NULL, NULL, error) &&
+              read_tokens(given, &input, &tokens, error) &&
+              (given->prompt.ids ? print_text(input.text, &tokens, error) : print_ids(&tokens));
     token_list_free(&tokens);
-    sluice_text_close(text);
+    sluice_text_close(input.text);
     return ok;
 }
 

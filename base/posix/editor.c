@@ -141,8 +141,9 @@ static void read_edited(os_editor *editor) {
     buffer_append_text(&editor->line, text ? text : "");
 }
 
-static void read_plain(os_editor *editor) {
-    for (char byte = 0; byte != '\n' && !editor->line.failed && read_byte(&byte);)
+static void read_plain(os_editor *editor, size_t limit) {
+    for (char byte = 0;
+         byte != '\n' && editor->line.size <= limit && !editor->line.failed && read_byte(&byte);)
         buffer_append_byte(&editor->line, byte);
 }
 
@@ -153,14 +154,14 @@ static void remember(os_editor *editor) {
         history(editor->history, &event, H_SAVE, editor->history_path);
 }
 
-os_line_status os_editor_read(os_editor *editor, const char *prompt, const char **line) {
+os_line_status os_editor_read(os_editor *editor, const char *prompt, size_t limit, const char **line) {
     buffer_free(&editor->line);
     editor->prompt = prompt;
     if (editor->editing)
         read_edited(editor);
     else
-        read_plain(editor);
-    os_line_status status = finish_line(&editor->line, line);
+        read_plain(editor, limit);
+    os_line_status status = finish_line(&editor->line, limit, line);
     if (status == OS_LINE_READ && editor->editing && **line)
         remember(editor);
     return status;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <malloc.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -129,6 +130,20 @@ os_memory os_memory_now(void) {
     if (procfs_memory("", &memory))
         return memory;
     return (os_memory){sysconf(_SC_PHYS_PAGES) * os_page_size(), sysconf(_SC_AVPHYS_PAGES) * os_page_size()};
+}
+
+/* glibc keeps an arena for each thread, and learns to keep blocks of up to 32 MiB. musl does neither. */
+void os_heap_keep_small(void) {
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_THRESHOLD, 128 * KIB);
+#endif
+}
+
+void os_heap_trim(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 uint64_t os_resident_bytes(void) {

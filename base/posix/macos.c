@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <malloc/malloc.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/sysctl.h>
@@ -133,6 +134,14 @@ static mach_task_basic_info_data_t own_task(void) {
     mach_msg_type_number_t count = MACH_TASK_BASIC_INFO_COUNT;
     task_info(mach_task_self(), MACH_TASK_BASIC_INFO, (task_info_t)&task, &count);
     return task;
+}
+
+/* There is no such setting. */
+void os_heap_keep_small(void) {
+}
+
+void os_heap_trim(void) {
+    malloc_zone_pressure_relief(NULL, 0);
 }
 
 uint64_t os_resident_bytes(void) {

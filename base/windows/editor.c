@@ -65,17 +65,18 @@ static void read_console(os_editor *editor, const char *prompt) {
     } while (paste_goes_on(editor->input));
 }
 
-static void read_plain(os_editor *editor) {
+static void read_plain(os_editor *editor, size_t limit) {
     DWORD count;
-    for (char byte = 0; byte != '\n' && ReadFile(editor->input, &byte, 1, &count, NULL) && count;)
+    for (char byte = 0; byte != '\n' && editor->line.size <= limit &&
+                        ReadFile(editor->input, &byte, 1, &count, NULL) && count;)
         buffer_append_byte(&editor->line, byte);
 }
 
-os_line_status os_editor_read(os_editor *editor, const char *prompt, const char **line) {
+os_line_status os_editor_read(os_editor *editor, const char *prompt, size_t limit, const char **line) {
     buffer_free(&editor->line);
     if (os_is_terminal(stdin))
         read_console(editor, prompt);
     else
-        read_plain(editor);
-    return finish_line(&editor->line, line);
+        read_plain(editor, limit);
+    return finish_line(&editor->line, limit, line);
 }

@@ -131,6 +131,14 @@ os_memory os_memory_now(void) {
                        min_u64(available, saturating_sub(limit, own_counters().PagefileUsage))};
 }
 
+/* The process heap is like that already. */
+void os_heap_keep_small(void) {
+}
+
+void os_heap_trim(void) {
+    HeapCompact(GetProcessHeap(), 0);
+}
+
 uint64_t os_resident_bytes(void) {
     return own_counters().WorkingSetSize;
 }

@@ -12,8 +12,7 @@
 #define TOOLS_SERVER_SERVER_H
 
 #include "base/os.h"
-#include "tools/flags.h"
-#include "tools/template.h"
+#include "tools/prompt.h"
 
 typedef struct {
     const char *host, *api_key, *name;
