@@ -65,6 +65,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
+    bool is_intel; /* chooses how the vector tables prefetch weights */
 
     /* Fills ceil(count / GROUP_SIZE) groups. */
     void (*quantize)(const float *values, size_t count, input_group *groups);

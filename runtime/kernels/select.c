@@ -58,6 +58,10 @@ __attribute__((target("xsave"))) static unsigned processor_features(void) {
     return features;
 }
 
+static bool is_intel(void) {
+    return cpuid(0, 0).ebx == signature_INTEL_ebx;
+}
+
 #elif defined(__aarch64__)
 
 enum { NEON = 1, DOTPROD = 2, I8MM = 4 };
@@ -94,6 +98,12 @@ static unsigned processor_features(void) {
 
 #endif
 
+#ifndef __x86_64__
+static bool is_intel(void) {
+    return false;
+}
+#endif
+
 static bool covers(unsigned features, const table *entry) {
     return (entry->needs & ~features) == 0;
 }
@@ -126,7 +136,9 @@ bool cpu_kernels_select(const char *name, cpu_kernels *kernels, sluice_error *er
             chosen = &tables[i];
     if (!chosen)
         return refuse(name, error);
-    for (const table *base = tables; base <= chosen; base++)
+    fill_plain(kernels);
+    kernels->is_intel = is_intel();
+    for (const table *base = tables + 1; base <= chosen; base++)
         if (covers(chosen->needs, base))
             base->fill(kernels);
     kernels->name = chosen->name;

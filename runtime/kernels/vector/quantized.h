@@ -16,10 +16,12 @@ enum {
     BLOCK_TOKENS = REGISTERS / 2 / BLOCK_SLICES,
     FEW_TOKENS = 3, /* up to this many, memory bandwidth is the limit */
     /* Zen 4 reads fastest as one stream, with a hint in every fourth line to open each page ahead of its own
-     * prefetcher. Zen 3, which lacks AVX-512, is twice as fast with four streams and a hint in every line. */
+     * prefetcher. Zen 3, which lacks AVX-512, is twice as fast with four streams and a hint in every line.
+     * Intel's cores want four streams too, and prefetch_pages gives them that for any number of tokens. */
     STREAMS = LANES == 16 ? 1 : 4,
     HINT_DISTANCE = LANES == 16 ? 4096 : 1024,
     HINT_STRIDE = (LANES == 16 ? 4 : 1) * CACHE_LINE,
+    MAX_PAGED_TOKENS = 16, /* with more, memory keeps up anyway, and the inputs need the first-level cache */
 };
 
 /* Eight columns of a slice. */
@@ -99,6 +101,7 @@ typedef struct {
     size_t row, rows;        /* where the outputs go, and how many are left */
     const uint8_t *upcoming; /* weights to fetch meanwhile... */
     size_t pace;             /* ...at this many bytes a group */
+    bool by_pages;           /* with prefetch_pages */
 } block_pass;
 
 INLINE const input_group *input_of(const block_pass *pass, int token, size_t group) {
@@ -170,6 +173,18 @@ INLINE void scale_group(vfloat totals[][BLOCK_SLICES], vint sums[][BLOCK_SLICES]
     }
 }
 
+INLINE void prefetch_weights(const block_pass *pass, size_t group, weight_type type, int tokens) {
+    const uint8_t *tile = tile_of(pass, 0, group, type), *upcoming = pass->upcoming + group * pass->pace;
+    if (tokens <= FEW_TOKENS && pass->by_pages)
+        prefetch_pages(tile, tile_bytes(type));
+    else if (tokens <= FEW_TOKENS)
+        prefetch(tile + HINT_DISTANCE, tile_bytes(type), HINT_STRIDE);
+    else if (pass->by_pages)
+        prefetch_pages(upcoming, pass->pace);
+    else
+        prefetch(upcoming, pass->pace, CACHE_LINE);
+}
+
 /* The passes, which are over different rows, take their groups in turn. */
 INLINE void run_passes(const block_pass *passes, int count, weight_type type, int tokens) {
     vfloat totals[STREAMS][BLOCK_TOKENS][BLOCK_SLICES];
@@ -181,10 +196,7 @@ INLINE void run_passes(const block_pass *passes, int count, weight_type type, in
         UNROLLED_FOR (int i = 0; i < count; i++) {
             const block_pass *pass = &passes[i];
             vint sums[BLOCK_TOKENS][BLOCK_SLICES];
-            if (tokens <= FEW_TOKENS)
-                prefetch(tile_of(pass, 0, group, type) + HINT_DISTANCE, tile_bytes(type), HINT_STRIDE);
-            else
-                prefetch(pass->upcoming + group * pass->pace, pass->pace, CACHE_LINE);
+            prefetch_weights(pass, group, type, tokens);
             dot_group(sums, pass, group, type, tokens);
             scale_group(totals[i], sums, pass, group, type, tokens);
         }
@@ -225,8 +237,10 @@ INLINE size_t multiply_streams(const matmul_job *job, weight_type type) {
 }
 
 /* Only the first pass over a block reads memory, so each pass prefetches a share of the next block. */
-INLINE void multiply_block(const matmul_job *job, size_t row, size_t token, size_t tokens, weight_type type) {
+INLINE void multiply_block(const matmul_job *job, size_t row, size_t token, size_t tokens, weight_type type,
+                           bool is_intel) {
     block_pass pass = start_block(job, row, type);
+    pass.by_pages = is_intel ? tokens <= MAX_PAGED_TOKENS : STREAMS > 1 && tokens <= FEW_TOKENS;
     size_t bands = slices_for(tokens) / BAND_SLICES;
     pass.upcoming = pass.bands[0] + bands * pass.groups * tile_bytes(type);
     pass.pace = ceil_div(bands * tile_bytes(type), ceil_div(tokens, BLOCK_TOKENS));
@@ -239,26 +253,33 @@ INLINE void multiply_block(const matmul_job *job, size_t row, size_t token, size
     }
 }
 
-INLINE void matmul_quantized(const matmul_job *job, weight_type type) {
+INLINE void matmul_quantized(const matmul_job *job, weight_type type, bool is_intel) {
     _Static_assert(BLOCK_SLICES == BAND_SLICES || FEW_TOKENS < BLOCK_TOKENS / 2,
                    "a block's passes have one height");
     size_t limit = tokens_in_cache(ceil_div(job->weights->columns, GROUP_SIZE) * sizeof(input_group));
-    size_t first_row = STREAMS > 1 && job->tokens == 1 ? multiply_streams(job, type) : 0;
+    size_t first_row = STREAMS > 1 && job->tokens == 1 && !is_intel ? multiply_streams(job, type) : 0;
     for (size_t token = 0, count; token < job->tokens; token += count) {
         count = min_u64(round_up(next_piece(job->tokens - token, limit), BLOCK_TOKENS), job->tokens - token);
         for (size_t row = first_row; row < job->row_count; row += (size_t)slices_for(count) * LANES)
-            multiply_block(job, row, token, count, type);
+            multiply_block(job, row, token, count, type, is_intel);
     }
 }
 
 #define QUANTIZED_KERNEL(type, name, ...)                                                                    \
+    KERNEL __attribute__((noinline)) void multiply_##name(const matmul_job *job, bool is_intel) {            \
+        matmul_quantized(job, type, is_intel);                                                               \
+    }                                                                                                        \
     KERNEL void matmul_##name(const matmul_job *job) {                                                       \
-        matmul_quantized(job, type);                                                                         \
+        multiply_##name(job, false);                                                                         \
+    }                                                                                                        \
+    KERNEL void matmul_intel_##name(const matmul_job *job) {                                                 \
+        multiply_##name(job, true);                                                                          \
     }
 QUANTIZED_TYPES(QUANTIZED_KERNEL)
 
 static void fill_quantized(cpu_kernels *kernels) {
-#define FILL_QUANTIZED(type, name, ...) kernels->matmul[type] = matmul_##name;
+#define FILL_QUANTIZED(type, name, ...)                                                                      \
+    kernels->matmul[type] = kernels->is_intel ? matmul_intel_##name : matmul_##name;
     QUANTIZED_TYPES(FILL_QUANTIZED)
 }
 

@@ -104,6 +104,25 @@ INLINE void prefetch(const uint8_t *from, size_t bytes, size_t stride) {
         __builtin_prefetch(from + at, 0, 2);
 }
 
+/* Fetches what lies some way beyond a range, four pages side by side. A core's own prefetcher follows each
+ * page on its own, so that keeps more lines in flight than one run of addresses can. Consecutive ranges fetch
+ * every line once. */
+INLINE void prefetch_pages(const uint8_t *from, size_t bytes) {
+    enum {
+        PAGE = 4096,
+        PAGES = 4,
+        WINDOW = PAGES * PAGE,
+        STEP = PAGES * CACHE_LINE,
+        LEAD = WINDOW - PAGE / 2
+    };
+    const uint8_t *end = from + LEAD + bytes;
+    for (const uint8_t *at = from + LEAD + -(uintptr_t)from % STEP; at < end; at += STEP) {
+        size_t inside = (uintptr_t)at % WINDOW;
+        UNROLLED_FOR (size_t page = 0; page < PAGES; page++)
+            __builtin_prefetch(at - inside + page * PAGE + inside / PAGES);
+    }
+}
+
 /* The size of the next of as few and as equal pieces as possible: 9 in pieces of 8 are 5 and 4. */
 INLINE size_t next_piece(size_t left, size_t limit) {
     return left <= limit ? left : ceil_div(left, ceil_div(left, limit));
