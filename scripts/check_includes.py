@@ -33,7 +33,7 @@ RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 # The one file outside cuda/ that knows how the kernels are sized.
 FILE_MAY_INCLUDE: dict[str, tuple[str, ...]] = {"runtime/gpu/imagined.c": ("cuda/launch.h", "cuda/kernels/types.h")}
 # Generation otherwise reaches sessions only through the public headers.
-SESSION_HEADER_FOR_TEXT = "runtime/session/logits.h"
+SESSION_HEADERS_FOR_TEXT = ("runtime/session/drafting.h", "runtime/session/logits.h")
 PRIVATE_TO_BASE = ("base/system.h", "base/listener.h", "base/procfs.h", "base/posix/", "base/windows/")
 MAY_KNOW_THE_SYSTEM = ("base/", "tests/base/posix/", "tests/base/windows/", "tests/cuda/standin/linux/")
 
@@ -65,7 +65,7 @@ def include_problem(path: str, header: str) -> str | None:
         return f"{folder}/ may not include {header}"
     if folder != "base" and header.startswith(PRIVATE_TO_BASE):
         return f"{header} is private to base/; use base/os.h"
-    if path.startswith("runtime/text/") and header == SESSION_HEADER_FOR_TEXT:
+    if path.startswith("runtime/text/") and header in SESSION_HEADERS_FOR_TEXT:
         return None
     if folder == "runtime" and header.startswith("runtime/"):
         return runtime_problem(path.split("/")[1], header.split("/")[1])

@@ -17,6 +17,7 @@ typedef struct {
     bool no_history;
     template_flags template;
     sampling_flags sampling;
+    sluice_draft draft;
     model_flags model;
 } settings;
 
@@ -25,6 +26,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, system), "--system TEXT", "a system prompt"},
     {CLI_RANGE(settings, max_tokens, 1, 0), "-n, --max-tokens N", "the most tokens in a reply"},
     {CLI_FIELD(settings, no_history), "--no-history", "do not keep what you type in the cache folder"},
+    DRAFT_FLAG(settings, draft),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
     MODEL_FLAGS(settings, model),
@@ -118,6 +120,7 @@ static bool stream_reply(conversation *talk, const token_list *prompt, display *
     };
     sluice_stats before;
     sluice_model_stats(model, &before);
+    sluice_draft_stats drafts = sluice_model_draft_stats(model);
     sluice_outcome outcome;
     bool ok = sluice_generate(talk->text, talk->session, &request, &outcome, error) &&
               sluice_reply_finish(screen->parser, error) && screen->ok;
@@ -128,7 +131,7 @@ static bool stream_reply(conversation *talk, const token_list *prompt, display *
             "The context is full, so the reply was cut short. /clear starts anew; --ctx gives more room.");
     if (ok) {
         sluice_stats during = stats_since(model, &before);
-        note_speed(&outcome, &during);
+        note_speed_and_drafts(&outcome, &during, drafts_since(model, drafts));
     }
     sluice_outcome_free(&outcome);
     return ok;
@@ -375,7 +378,7 @@ static sluice_model *open_for_chat(const settings *given, const sluice_text *tex
     }
     sluice_options wanted = model_flags_options(&given->model);
     wanted.reserved += sluice_text_measure(text).unbudgeted;
-    return open_model(given->path, wanted, error);
+    return open_drafting_model(given->path, wanted, given->draft, error);
 }
 
 static bool chat(const void *parsed, sluice_error *error) {

@@ -18,6 +18,14 @@ extern const cli_table model_flag_table;
 /* With the terminal's monitor. Borrows from `flags`. */
 sluice_options model_flags_options(const model_flags *flags);
 
+/* The row for a sluice_draft, in the commands that generate. */
+#define DRAFT_FLAG(type, member)                                                                             \
+    {                                                                                                        \
+        CLI_FIELD(type, member), "--draft auto|off|lookup|mtp",                                              \
+            "check guesses from the text so far, or from the model's prediction layer, to save passes "      \
+            "(default: auto, while it pays)"                                                                 \
+    }
+
 /* What is not given is left to the container, so the defaults are SAMPLING_FLAGS_UNSET. */
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty;

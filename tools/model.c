@@ -15,12 +15,8 @@ void exit_if_cut_short(const char *path) {
     os_exit_on_mapping_fault(fault.message);
 }
 
-static sluice_model *open_layers(const char *path, sluice_options options, bool with_prediction,
-                                 sluice_error *error) {
-    exit_if_cut_short(path);
-    os_heap_trim();
-    sluice_model *model =
-        (with_prediction ? sluice_model_open_with_prediction : sluice_model_open)(path, &options, error);
+/* Accepts the NULL of a model that did not open. */
+static sluice_model *announced(sluice_model *model) {
     cli_progress_end();
     const sluice_model_info *info = model ? sluice_model_describe(model) : NULL;
     if (info && info->gpu)
@@ -28,8 +24,23 @@ static sluice_model *open_layers(const char *path, sluice_options options, bool 
     return model;
 }
 
+static sluice_model *open_layers(const char *path, sluice_options options, bool with_prediction,
+                                 sluice_error *error) {
+    exit_if_cut_short(path);
+    os_heap_trim();
+    return announced(
+        (with_prediction ? sluice_model_open_with_prediction : sluice_model_open)(path, &options, error));
+}
+
 sluice_model *open_model(const char *path, sluice_options options, sluice_error *error) {
     return open_layers(path, options, false, error);
+}
+
+sluice_model *open_drafting_model(const char *path, sluice_options options, sluice_draft draft,
+                                  sluice_error *error) {
+    exit_if_cut_short(path);
+    os_heap_trim();
+    return announced(sluice_model_open_with_drafts(path, &options, draft, error));
 }
 
 static bool same_file(const char *a, const char *b) {

@@ -9,6 +9,10 @@ void exit_if_cut_short(const char *path);
 /* Calls exit_if_cut_short, then sluice_model_open. */
 sluice_model *open_model(const char *path, sluice_options options, sluice_error *error);
 
+/* The same with sluice_model_open_with_drafts. */
+sluice_model *open_drafting_model(const char *path, sluice_options options, sluice_draft draft,
+                                  sluice_error *error);
+
 /* Refuses an output that is the file `input`, or one of the mirrors, under any name. */
 bool check_not_input(const char *output, const char *input, const model_flags *flags, sluice_error *error);
 

@@ -19,6 +19,7 @@ typedef struct {
     prompt_flags prompt;
     template_flags template;
     sampling_flags sampling;
+    sluice_draft draft;
     model_flags model;
 } settings;
 
@@ -31,6 +32,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, stop_strings), "--stop TEXT", "end before this text; may be repeated"},
     {CLI_FIELD(settings, ignore_stop_ids), "--ignore-eos", "carry on past the model's stop tokens"},
     {CLI_FIELD(settings, json), "--json", "print the new ids, the text and the speed as JSON, at the end"},
+    DRAFT_FLAG(settings, draft),
     PROMPT_FLAGS(settings, prompt),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
@@ -112,14 +114,14 @@ static json_t *ids_to_json(const int32_t *ids, size_t count) {
     return array;
 }
 
-static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats) {
+static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats, sluice_draft_stats drafts) {
     static const char *const finishes[] = {
         [SLUICE_FINISH_STOP_ID] = "stop_id",    [SLUICE_FINISH_STOP_STRING] = "stop_string",
         [SLUICE_FINISH_LENGTH] = "length",      [SLUICE_FINISH_CONTEXT] = "context",
         [SLUICE_FINISH_CALLBACK] = "interrupt",
     };
     // clang-format off
-    return json_pack("{s:o, s:s%, s:s, s:I, s:f, s:f, s:f, s:I, s:I}",
+    return json_pack("{s:o, s:s%, s:s, s:I, s:f, s:f, s:f, s:I, s:I, s:I, s:I, s:I}",
                      "ids", ids_to_json(outcome->ids, outcome->count),
                      "text", outcome->text, outcome->size,
                      "finish", finishes[outcome->finish],
@@ -128,7 +130,10 @@ static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats
                      "decode_tps", decode_rate(outcome),
                      "hit_rate", hit_rate(&stats->store),
                      "bytes_read", (json_int_t)stats->store.bytes_read,
-                     "peak_memory", (json_int_t)stats->peak_memory);
+                     "peak_memory", (json_int_t)stats->peak_memory,
+                     "passes", (json_int_t)drafts.passes,
+                     "drafted", (json_int_t)drafts.drafted,
+                     "accepted", (json_int_t)drafts.accepted);
     // clang-format on
 }
 
@@ -136,12 +141,13 @@ static bool conclude(const settings *given, const sluice_model *model, const slu
                      sluice_error *error) {
     sluice_stats stats;
     sluice_model_stats(model, &stats);
-    if (given->json && !cli_print_json(describe(outcome, &stats), error))
+    sluice_draft_stats drafts = sluice_model_draft_stats(model);
+    if (given->json && !cli_print_json(describe(outcome, &stats, drafts), error))
         return false;
     if (outcome->finish == SLUICE_FINISH_CONTEXT)
         cli_note("note: the answer was cut short because the context of %u tokens is full; raise --ctx",
                  (unsigned)sluice_model_describe(model)->context);
-    note_speed(outcome, &stats);
+    note_speed_and_drafts(outcome, &stats, drafts);
     return outcome->finish != SLUICE_FINISH_CALLBACK || fail(error, SLUICE_E_CANCELLED, "interrupted");
 }
 
@@ -190,7 +196,8 @@ static bool run(const void *parsed, sluice_error *error) {
     sluice_model *model = NULL;
     if (text_open(&input, given->path, &given->template, &given->model, error) &&
         encode_prompt(given, &input, &prompt, error) && prompt_check_length(&prompt, 1, input.text, error))
-        model = open_model(given->path, options_for(given, input.text, &prompt), error);
+        model =
+            open_drafting_model(given->path, options_for(given, input.text, &prompt), given->draft, error);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
     bool ok = session && answer(given, input.text, session, &prompt, error);
     sluice_model_close(model);

@@ -14,6 +14,7 @@ enum { RESERVED_BODIES = 16 };
 typedef struct {
     const char *path;
     server_flags server;
+    sluice_draft draft;
     model_flags model;
 } settings;
 
@@ -34,6 +35,7 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, server.timeout, 2, 86400), "--timeout SECONDS",
      "how long a client may take to send a request, or pause in reading (default: 30)"},
     {CLI_FIELD(settings, server.verbose), "--verbose", "log each request even if stderr is not a terminal"},
+    DRAFT_FLAG(settings, draft),
     TEMPLATE_FLAGS(settings, server.template),
     SAMPLING_FLAGS(settings, server.sampling),
     MODEL_FLAGS(settings, model),
@@ -68,7 +70,7 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
     http_daemon *daemon = NULL;
     sluice_options model = model_flags_options(&given->model);
     model.reserved = RESERVED_BODIES * given->server.max_body + sluice_text_measure(owner->text).unbudgeted;
-    owner->model = open_model(given->path, model, error);
+    owner->model = open_drafting_model(given->path, model, given->draft, error);
     if (owner->model) {
         owner->info = sluice_model_describe(owner->model);
         queue_publish(owner->queue, &(sluice_stats){0}, owner->info->gpu);

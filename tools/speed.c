@@ -37,7 +37,18 @@ sluice_stats stats_since(const sluice_model *model, const sluice_stats *before) 
     return now;
 }
 
+sluice_draft_stats drafts_since(const sluice_model *model, sluice_draft_stats before) {
+    sluice_draft_stats now = sluice_model_draft_stats(model);
+    return (sluice_draft_stats){now.passes - before.passes, now.drafted - before.drafted,
+                                now.accepted - before.accepted};
+}
+
 void note_speed(const sluice_outcome *outcome, const sluice_stats *stats) {
+    note_speed_and_drafts(outcome, stats, (sluice_draft_stats){0});
+}
+
+void note_speed_and_drafts(const sluice_outcome *outcome, const sluice_stats *stats,
+                           sluice_draft_stats drafts) {
     byte_buffer line = {0};
     buffer_printf(&line, "prompt %zu tokens", outcome->prompt_count);
     if (outcome->reused_count)
@@ -45,6 +56,9 @@ void note_speed(const sluice_outcome *outcome, const sluice_stats *stats) {
     buffer_printf(&line, ", %.1f/s | reply %zu tokens", prefill_rate(outcome), outcome->count);
     if (outcome->count > 1)
         buffer_printf(&line, ", %.1f/s", decode_rate(outcome));
+    if (drafts.drafted)
+        buffer_printf(&line, " | %.0f of %.0f drafts accepted", (double)drafts.accepted,
+                      (double)drafts.drafted);
     if (stats->store.hits + stats->store.misses)
         buffer_printf(&line, " | hit rate %.1f%%, %s read", 100 * hit_rate(&stats->store),
                       size_format(stats->store.bytes_read).text);

@@ -19,7 +19,11 @@ double gpu_hit_rate(const sluice_store_stats *store);
 /* The model's statistics, with counters that start from `before`. */
 sluice_stats stats_since(const sluice_model *model, const sluice_stats *before);
 
-/* One line on stderr: speed, hit rate and memory. */
+sluice_draft_stats drafts_since(const sluice_model *model, sluice_draft_stats before);
+
+/* One line on stderr: speed, drafts, hit rate and memory. */
+void note_speed_and_drafts(const sluice_outcome *outcome, const sluice_stats *stats,
+                           sluice_draft_stats drafts);
 void note_speed(const sluice_outcome *outcome, const sluice_stats *stats);
 
 #endif

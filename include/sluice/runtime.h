@@ -175,6 +175,32 @@ SLUICE_API bool sluice_session_save(sluice_session *session, const char *path, c
 SLUICE_API bool sluice_session_load(sluice_session *session, const char *path, char **attachment,
                                     sluice_error *error);
 
+/* ---- Drafting ----
+ *
+ * A draft guesses the next few tokens of a reply. One pass checks them all, and each that is right saves a
+ * pass. On a CPU the reply is the same as without drafts. A GPU rounds a pass of several tokens differently.
+ */
+
+typedef enum {
+    SLUICE_DRAFT_AUTO, /* from either source, as long as the measured times say that it pays */
+    SLUICE_DRAFT_OFF,
+    SLUICE_DRAFT_LOOKUP, /* from the prompt and the reply so far */
+    SLUICE_DRAFT_MTP,    /* from the model's prediction layer; SLUICE_E_UNSUPPORTED without one */
+} sluice_draft;
+
+/* As sluice_model_open, which is SLUICE_DRAFT_OFF, but the generations of sluice/text.h make drafts. Those
+ * take their memory from the expert cache, and pause while there is none to spare. */
+SLUICE_API sluice_model *sluice_model_open_with_drafts(const char *path, const sluice_options *options,
+                                                       sluice_draft draft, sluice_error *error);
+
+/* A reply has one token from its prompt, one from each pass, and those that were accepted. */
+typedef struct {
+    uint64_t passes, drafted, accepted;
+} sluice_draft_stats;
+
+/* The sums over all of the model's generations, with the drafts of their hooks. */
+SLUICE_API sluice_draft_stats sluice_model_draft_stats(const sluice_model *model);
+
 /* ---- Multi-token prediction ----
  *
  * A prediction layer guesses the token after the next one, which makes it a source of drafts. It has sessions

@@ -166,8 +166,8 @@ SLUICE_API void sluice_outcome_free(sluice_outcome *outcome);
  * Until it ends, a generation needs its session to itself. The model may free a session from
  * sluice_model_session_for when another is used, so give those that run together sessions of your own.
  *
- * A generation takes 28 bytes for each id of the vocabulary, and with drafts 4 * (max_drafts + 1) more. The
- * budget covers one without drafts; count the rest in sluice_options.reserved. */
+ * A generation takes 28 bytes for each id of the vocabulary, and with a draft hook 4 * (max_drafts + 1)
+ * more. The budget covers one without a hook; count the rest in sluice_options.reserved. */
 
 typedef struct sluice_generation sluice_generation;
 
@@ -188,7 +188,8 @@ typedef bool (*sluice_mask_hook)(void *context, const int32_t *reply, size_t cou
 typedef size_t (*sluice_draft_hook)(void *context, const int32_t *ids, size_t count, int32_t *draft,
                                     size_t capacity);
 
-/* Call these between steps. A NULL hook removes the one before. `max_drafts` is 1 to SLUICE_MAX_ROLLBACK. */
+/* Call these between steps. A NULL hook removes the one before. `max_drafts` is 1 to SLUICE_MAX_ROLLBACK.
+ * A draft hook takes the place of the model's own drafts. */
 SLUICE_API bool sluice_generation_set_mask(sluice_generation *generation, sluice_mask_hook hook,
                                            void *context, sluice_error *error);
 SLUICE_API bool sluice_generation_set_draft(sluice_generation *generation, sluice_draft_hook hook,
@@ -203,6 +204,9 @@ SLUICE_API bool sluice_generation_set_draft(sluice_generation *generation, sluic
  * one model. */
 SLUICE_API bool sluice_generations_step(sluice_generation *const *generations, size_t count,
                                         sluice_error *error);
+
+/* Its counts so far. */
+SLUICE_API sluice_draft_stats sluice_generation_draft_stats(const sluice_generation *generation);
 
 /* Whether it has finished or failed. */
 SLUICE_API bool sluice_generation_is_done(const sluice_generation *generation);

@@ -14,7 +14,7 @@ static uint64_t held_by_cache(const kv_cache *cache, memory_demand demand) {
 
 static uint64_t held_by_sessions(const sluice_model *model, memory_demand demand) {
     demand.cache = demand.cache ? demand.cache : &model->cache;
-    uint64_t bytes = held_by_cache(&model->cache, demand);
+    uint64_t bytes = held_by_cache(&model->cache, demand) + drafting_bytes(model);
     for (uint32_t i = 0; i < model->predictor_count; i++)
         bytes += held_by_cache(&model->predictors[i].cache, demand);
     for (const sluice_session *session = model->sessions; session; session = session->next)
@@ -43,7 +43,7 @@ bool memory_free_idle_session(sluice_model *model) {
 }
 
 bool memory_reclaim(sluice_model *model, sluice_error *error) {
-    if (memory_free_idle_session(model))
+    if (drafting_reclaim(model) || memory_free_idle_session(model))
         return true;
     for (sluice_session *session = model->sessions; session; session = session->next)
         if (kv_drop_rollback(&session->kv) || kv_drop_checkpoint(&session->kv))

@@ -179,6 +179,7 @@ static void stop(sluice_model *model) {
     gpu_close(model->gpu);
     kv_cache_close(&model->cache);
     predictors_close(model);
+    drafting_close(model);
     elastic_free(&model->scratch);
     cpu_stop(&model->cpu);
     trunk_close(&model->trunk);
@@ -213,7 +214,7 @@ static bool open_file(sluice_model *model, const char *path, bool with_predictio
 }
 
 static sluice_model *open_model(const char *path, const sluice_options *options, bool with_prediction,
-                                sluice_error *error) {
+                                sluice_draft draft, sluice_error *error) {
     const sluice_options defaults = {0};
     options = options ? options : &defaults;
     sluice_model *model = calloc(1, sizeof *model);
@@ -227,16 +228,26 @@ static sluice_model *open_model(const char *path, const sluice_options *options,
     }
     describe(model);
     model->first_reserved = options->reserved;
+    drafting_open(model, draft);
     return model;
 }
 
 sluice_model *sluice_model_open(const char *path, const sluice_options *options, sluice_error *error) {
-    return open_model(path, options, false, error);
+    return open_model(path, options, false, SLUICE_DRAFT_OFF, error);
 }
 
 sluice_model *sluice_model_open_with_prediction(const char *path, const sluice_options *options,
                                                 sluice_error *error) {
-    return open_model(path, options, true, error);
+    return open_model(path, options, true, SLUICE_DRAFT_OFF, error);
+}
+
+sluice_model *sluice_model_open_with_drafts(const char *path, const sluice_options *options,
+                                            sluice_draft draft, sluice_error *error) {
+    if ((unsigned)draft <= SLUICE_DRAFT_MTP)
+        return open_model(path, options, draft == SLUICE_DRAFT_MTP, draft, error);
+    error_set(error, SLUICE_E_ARGUMENT, "there is no way of drafting numbered %d; choose a sluice_draft",
+              (int)draft);
+    return NULL;
 }
 
 void sluice_model_close(sluice_model *model) {

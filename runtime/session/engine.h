@@ -3,6 +3,7 @@
 #define RUNTIME_SESSION_ENGINE_H
 
 #include "runtime/session/budget.h"
+#include "runtime/session/drafting.h"
 #include "runtime/session/logits.h"
 
 /* A prediction layer is a small model of its own, on the main one's executor and store. */
@@ -22,6 +23,14 @@ typedef struct {
     char gpu_names[GPU_NAMES_BYTES];
 } fallback_state;
 
+typedef struct {
+    sluice_draft mode;
+    pass_costs costs;
+    elastic_block logits; /* the rows of a pass with drafts */
+    bool logits_are_lent;
+    sluice_draft_stats stats;
+} drafting_state;
+
 struct sluice_model {
     container *file;
     host_trunk trunk;
@@ -31,6 +40,7 @@ struct sluice_model {
     pipeline pipeline;
     predictor predictors[MAX_PREDICTION_LAYERS];
     uint32_t predictor_count;
+    drafting_state drafting;
 
     memory_budget budget;
     uint64_t first_reserved; /* by the caller's options */
@@ -166,6 +176,16 @@ void model_fetch_logits(sluice_model *model);
 /* Fetches the session's logits, or computes them again if they were lost with the GPU. */
 bool session_settle_logits(sluice_session *session, sluice_error *error);
 void session_drop_logits(sluice_session *session);
+
+/* ---- drafting.c ---- */
+
+/* For a model that is otherwise open. */
+void drafting_open(sluice_model *model, sluice_draft mode);
+void drafting_close(sluice_model *model);
+/* What it holds of the budget's room, apart from sessions. */
+uint64_t drafting_bytes(const sluice_model *model);
+/* Frees something that is not in use. False if there is nothing. */
+bool drafting_reclaim(sluice_model *model);
 
 /* ---- prediction.c ---- */
 

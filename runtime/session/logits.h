@@ -1,5 +1,4 @@
-/* Decoding that leaves whole rows of logits on a GPU until they are needed. This is all that generation knows
- * of sessions beyond the public headers. */
+/* Decoding that leaves whole rows of logits on a GPU until they are needed. */
 #ifndef RUNTIME_SESSION_LOGITS_H
 #define RUNTIME_SESSION_LOGITS_H
 

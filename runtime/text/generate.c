@@ -36,6 +36,7 @@ static void generation_free(sluice_generation *self) {
     free(self->ids);
     free(self->allowed);
     free(self->draft_logits);
+    lookup_destroy(self->lookup);
     free(self);
 }
 
@@ -66,8 +67,17 @@ static bool copy_request(sluice_generation *self, const sluice_request *request,
     return true;
 }
 
+static bool index_prompt(sluice_generation *self, sluice_error *error) {
+    sluice_draft mode = drafting_mode(sluice_session_model(self->session));
+    if (mode != SLUICE_DRAFT_AUTO && mode != SLUICE_DRAFT_LOOKUP)
+        return true;
+    self->lookup = lookup_create(self->ids, self->length, self->max_length);
+    return self->lookup || fail_memory(error);
+}
+
 static bool prefill(sluice_generation *self, sluice_error *error) {
     double start = os_seconds();
+    drafting_free_logits(sluice_session_model(self->session));
     if (!sluice_session_prefill(self->session, self->ids, self->length, &self->outcome.reused_count,
                                 self->request.monitor, error))
         return false;
@@ -86,7 +96,7 @@ sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_sessi
     if (!self)
         return no_memory(error);
     *self = (sluice_generation){.text = text, .session = session};
-    if (copy_request(self, request, model, error) && prefill(self, error))
+    if (copy_request(self, request, model, error) && index_prompt(self, error) && prefill(self, error))
         return self;
     generation_free(self);
     return NULL;
@@ -189,6 +199,10 @@ bool generation_add_token(sluice_generation *self, const float *logits) {
 }
 
 /* ---- Ending ---- */
+
+sluice_draft_stats sluice_generation_draft_stats(const sluice_generation *generation) {
+    return generation->draft_stats;
+}
 
 bool sluice_generation_is_done(const sluice_generation *generation) {
     return generation->finished || generation->failure.status;

@@ -1,8 +1,11 @@
-/* The state of a sluice_generation. generate.c samples its tokens, and step.c runs the passes. */
+/* The state of a sluice_generation. generate.c samples its tokens, step.c runs the passes, and draft.c adds
+ * drafts to them. */
 #ifndef RUNTIME_TEXT_GENERATION_H
 #define RUNTIME_TEXT_GENERATION_H
 
+#include "runtime/session/drafting.h"
 #include "runtime/session/logits.h"
+#include "runtime/text/lookup.h"
 #include "runtime/text/sampler.h"
 #include "runtime/text/stream.h"
 #include "runtime/text/text.h"
@@ -30,6 +33,9 @@ struct sluice_generation {
     uint32_t max_drafts;
     float *draft_logits; /* [max_drafts + 1, vocabulary] */
 
+    lookup *lookup; /* NULL unless the model drafts from the text */
+    sluice_draft_stats draft_stats;
+
     bool finished;
     sluice_outcome outcome; /* without its ids and its text, until the end */
     sluice_error failure;   /* SLUICE_OK unless it has failed */
@@ -39,9 +45,36 @@ static inline size_t generation_reply_length(const sluice_generation *self) {
     return self->length - self->request.prompt_count;
 }
 
+/* The reply's last token is sampled but never fed, so it needs no draft. */
+static inline uint32_t generation_draft_room(const sluice_generation *self, uint32_t most) {
+    return (uint32_t)min_u64(most, self->max_length - self->length - 1);
+}
+
 /* Samples the next token, appends it and reports it. `logits` is its row of the feed's buffer, or NULL for
  * the session's own. If a GPU was lost with that row, the session drops any later drafts. False after filling
  * `failure`. */
 bool generation_add_token(sluice_generation *self, const float *logits);
+
+/* As many sequences as one pass can take. A longer list takes several. */
+enum { MAX_PASS_GENERATIONS = 64 };
+
+typedef struct {
+    sluice_model *model;
+    sluice_generation *generations[MAX_PASS_GENERATIONS];
+    sluice_feed feeds[MAX_PASS_GENERATIONS];
+    candidate_request wanted[MAX_PASS_GENERATIONS];
+    size_t count;
+} decode_pass;
+
+static inline uint32_t pass_rows(const decode_pass *pass) {
+    size_t rows = 0;
+    for (size_t i = 0; i < pass->count; i++)
+        rows += pass->feeds[i].count;
+    return (uint32_t)rows;
+}
+
+/* Adds the model's own drafts to the feeds of the generations that have no draft hook. True if it added any:
+ * their logits are borrowed, until drafting_return_logits. */
+bool add_drafts(decode_pass *pass);
 
 #endif

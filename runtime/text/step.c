@@ -6,16 +6,7 @@
 #include "base/os.h"
 #include "runtime/text/generation.h"
 
-/* As many sequences as one pass can take. A longer list takes several. */
-enum { MAX_PASS_GENERATIONS = 64 };
 enum { NO_DRAFT = -1 };
-
-typedef struct {
-    sluice_generation *generations[MAX_PASS_GENERATIONS];
-    sluice_feed feeds[MAX_PASS_GENERATIONS];
-    candidate_request wanted[MAX_PASS_GENERATIONS];
-    size_t count;
-} decode_pass;
 
 static bool check_list(sluice_generation *const *generations, size_t count, sluice_error *error) {
     const sluice_model *model = NULL;
@@ -52,8 +43,7 @@ static bool check_session(sluice_generation *self) {
 
 /* Leaves the drafts after the generation's ids. */
 static bool ask_for_drafts(sluice_generation *self, size_t *count) {
-    /* The reply's last token is sampled but never fed, so it needs no draft. */
-    size_t capacity = min_u64(self->max_drafts, self->max_length - self->length - 1);
+    size_t capacity = generation_draft_room(self, self->max_drafts);
     int32_t *drafts = self->ids + self->length;
     *count = capacity ? self->draft(self->draft_context, self->ids, self->length, drafts, capacity) : 0;
     if (*count > capacity)
@@ -71,6 +61,7 @@ static void join_pass(decode_pass *pass, sluice_generation *self) {
     size_t drafts;
     if (!ask_for_drafts(self, &drafts))
         return;
+    pass->model = sluice_session_model(self->session);
     pass->generations[pass->count] = self;
     pass->wanted[pass->count] = sampler_wants(self->sampler);
     pass->feeds[pass->count++] = (sluice_feed){.session = self->session,
@@ -86,8 +77,16 @@ static size_t tokens_held(const sluice_generation *self) {
     return held;
 }
 
-/* Samples from the rows of a feed, and takes the drafts that were not used out of the session. */
-static void accept_tokens(sluice_generation *self, const sluice_feed *feed) {
+static void count_pass(sluice_generation *self, size_t drafted, size_t accepted) {
+    self->draft_stats.passes++;
+    self->draft_stats.drafted += drafted;
+    self->draft_stats.accepted += accepted;
+    drafting_count(sluice_session_model(self->session), (sluice_draft_stats){1, drafted, accepted});
+}
+
+/* Samples from the rows of a feed, and takes the drafts that were not used out of the session. Returns the
+ * seconds that taking them out took. */
+static double accept_tokens(sluice_generation *self, const sluice_feed *feed) {
     size_t first = self->length, last = first + feed->count - 1, kept;
     bool draft_was_right;
     do {
@@ -96,16 +95,20 @@ static void accept_tokens(sluice_generation *self, const sluice_feed *feed) {
         const float *logits = feed->logits ? feed->logits + (kept - first) * self->vocabulary : NULL;
         draft_was_right = generation_add_token(self, logits) && self->ids[kept] == draft;
     } while (draft_was_right && !self->finished && tokens_held(self) > kept);
+    count_pass(self, feed->count - 1, kept - first);
 
     session_keep_last_logits(self->session);
+    double start = os_seconds();
     sluice_error problem;
     if (kept < last && !sluice_session_truncate(self->session, kept, &problem) && !self->failure.status)
         self->failure = problem;
+    return os_seconds() - start;
 }
 
 /* A failed pass does not say which generation caused it, and may have cut any of its sessions back. So each
  * computes what its session lacks, alone and without drafts, and only one that fails then is at fault. */
 static void step_alone(sluice_generation *self) {
+    count_pass(self, 0, 0);
     sluice_error problem;
     if (sluice_session_prefill(self->session, self->ids, self->length, NULL, NULL, &problem))
         generation_add_token(self, NULL);
@@ -113,18 +116,29 @@ static void step_alone(sluice_generation *self) {
         self->failure = problem;
 }
 
+/* Sampling and callbacks take the same time with drafts as without, so they are no part of a pass's cost. */
+static bool decode_and_accept(decode_pass *pass, sluice_error *error) {
+    double start = os_seconds();
+    if (!sessions_decode(pass->feeds, pass->wanted, pass->count, error))
+        return false;
+    double seconds = os_seconds() - start;
+    for (size_t i = 0; i < pass->count; i++)
+        seconds += accept_tokens(pass->generations[i], &pass->feeds[i]);
+    drafting_time_pass(pass->model, pass_rows(pass), seconds);
+    return true;
+}
+
 static void run_pass(decode_pass *pass) {
     double start = os_seconds();
     sluice_error problem;
-    if (sessions_decode(pass->feeds, pass->wanted, pass->count, &problem)) {
-        for (size_t i = 0; i < pass->count; i++)
-            accept_tokens(pass->generations[i], &pass->feeds[i]);
-    } else if (pass->count == 1 && pass->feeds[0].count == 1) {
+    bool has_borrowed = add_drafts(pass), ok = decode_and_accept(pass, &problem);
+    if (has_borrowed)
+        drafting_return_logits(pass->model);
+    if (!ok && pass_rows(pass) == 1)
         pass->generations[0]->failure = problem;
-    } else {
-        for (size_t i = 0; i < pass->count; i++)
+    else
+        for (size_t i = 0; !ok && i < pass->count; i++)
             step_alone(pass->generations[i]);
-    }
     double seconds = os_seconds() - start;
     for (size_t i = 0; i < pass->count; i++)
         pass->generations[i]->outcome.decode_seconds += seconds;

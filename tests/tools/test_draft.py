@@ -1,0 +1,62 @@
+"""--draft in run, chat and serve."""
+
+import re
+
+import pytest
+from support import models
+from support.reciter import reciter
+from support.serving import TEXT, serving
+
+WORDS = [f" word{letter}" for letter in "abcdefghij"]
+
+
+@pytest.fixture(scope="module")
+def chanting(sluice, tmp_path_factory):
+    return reciter(sluice, tmp_path_factory.mktemp("chanting"), WORDS, endless=True)
+
+
+def answer(result):
+    return {key: result[key] for key in ("ids", "text", "finish", "prompt_tokens")}
+
+
+# At these temperatures the models repeat themselves, but not always.
+@pytest.mark.parametrize("family, temperature", [("qwen3_moe", 0.2), ("gpt_oss", 0.2), ("qwen3_5_moe_text", 0.35)])
+@pytest.mark.parametrize("greedy", [False, True])
+def test_drafts_change_no_token(sluice, family, temperature, greedy):
+    command = ("run", models.container(sluice, family), "-p", "hi", "-n", 400, "--ignore-eos", "--threads", 1)
+    sampling = ("--temp", 0, "--repeat-penalty", 1.2) if greedy else ("--temp", temperature, "--seed", 3)
+    choices = ("--draft", "off"), (), ("--draft", "lookup")
+    plain, default, drafted = (sluice.json(*command, *sampling, *flags) for flags in choices)
+    assert answer(plain) == answer(default) == answer(drafted)
+    assert (plain["passes"], plain["drafted"], plain["accepted"]) == (399, 0, 0)
+    assert 0 < drafted["accepted"] < drafted["drafted"] and drafted["passes"] + drafted["accepted"] == 399
+
+
+def test_a_reply_ends_among_its_drafts(sluice, chanting):
+    command = ("run", chanting, "--raw", "-p", "".join(WORDS * 8), "--temp", 0)
+    for ending in ("-n", 5), ("--stop", "worde"), ("--ctx", 85):
+        plain, drafted = sluice.json(*command, *ending, "--draft", "off"), sluice.json(*command, *ending)
+        assert answer(plain) == answer(drafted) and len(plain["ids"]) == 5
+        assert drafted["accepted"] > 0
+
+
+def test_the_speed_line_counts_each_replys_drafts(sluice, chanting):
+    said = sluice("chat", chanting, "-n", 60, "--temp", 0, "--draft", "lookup", input="One\nTwo\n").stderr
+    first, second = (int(count) for count in re.findall(r"\| (\d+) of \d+ drafts accepted \|", said))
+    assert 30 < first < second < 60
+    assert "drafts" not in sluice("chat", chanting, "-n", 60, "--draft", "off", input="One\n").stderr
+
+
+def test_the_server_gives_the_same_choices_and_usage(sluice):
+    model, answers = models.container(sluice, "qwen3_5_moe_text"), []
+    body = {"prompt": "hi", "max_tokens": 100, "temperature": 1, "seed": 5, "logprobs": 2, "logit_bias": {"65": 22}}
+    for draft in "off", "lookup":
+        with serving(sluice, model, "--draft", draft) as server:
+            replies = [server.json(TEXT, body) for _ in range(2)]
+            answers.append([(reply["choices"], reply["usage"]) for reply in replies])
+    assert answers[0] == answers[1]
+
+
+def test_a_model_without_prediction_layers_is_refused_for_mtp(sluice, chanting):
+    message = sluice.error("run", chanting, "-p", "hi", "--draft", "mtp")
+    assert "has no prediction layer" in message and str(chanting) in message
