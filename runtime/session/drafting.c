@@ -1,30 +1,106 @@
 #include "runtime/backend/steps.h"
 #include "runtime/session/engine.h"
 
+/* The prediction layer's credit, in passes of one row. */
+enum { TRIAL_CREDIT = 3, MAX_CREDIT = 8 };
+/* In passes. Each rest is twice the last, so that the trials of a layer that never pays cost ever less. */
+enum { FIRST_REST = 512, LONGEST_REST = 1 << 16 };
+enum { FIRST_DRAFTED_RUN = 3, LONGEST_DRAFTED_RUN = 48 }; /* passes in a row */
+#define COST_WEIGHT (1.0 / 8)                             /* of the latest run of the layer */
+
+static bool head_is_on_gpu(const sluice_model *model) {
+    return model->info.gpu_layers == model->program->layer_count;
+}
+
 static cost_tier tier_of(const sluice_model *model) {
     container_totals totals = container_totals_of(model->file);
     uint64_t experts = totals.slab * totals.slab_count;
-    if (model->info.gpu_layers == model->program->layer_count &&
-        model->info.vram >= totals.resident + experts)
+    if (head_is_on_gpu(model) && model->info.vram >= totals.resident + experts)
         return COSTS_GPU;
     return model->budget.experts + model->info.vram >= experts ? COSTS_RESIDENT : COSTS_STREAMED;
 }
 
+/* By the bytes that it reads. The CPU takes longer for those than a GPU for a whole pass. */
+static double usual_prediction_cost(const sluice_model *model) {
+    const model_desc *desc = model->program->desc;
+    container_totals totals = container_totals_of(model->file);
+    const piece *head = container_tensor(model->file, NO_LAYER, desc->tied_head ? ROLE_EMBEDDING : ROLE_HEAD);
+    uint64_t bytes =
+        head->size + totals.prediction / desc->prediction_layers + totals.token_slabs / main_layers(desc);
+    return head_is_on_gpu(model) ? 2 : (double)bytes / (double)totals.token;
+}
+
 void drafting_open(sluice_model *model, sluice_draft mode) {
-    model->drafting = (drafting_state){.mode = mode, .costs = pass_costs_assume(tier_of(model))};
+    drafting_state *state = &model->drafting;
+    *state = (drafting_state){.mode = mode, .costs = pass_costs_assume(tier_of(model))};
+    if (mode == SLUICE_DRAFT_OFF || !model->predictor_count)
+        return;
+    state->is_following = true;
+    state->record =
+        (predictor_record){{{0, 1, -0.5F, 1}}, {0.75F, 0.6F}, .cost = usual_prediction_cost(model)};
+    state->credit = TRIAL_CREDIT;
+    state->next_rest = FIRST_REST;
+}
+
+/* A flaw in the prediction layers is no reason to refuse the model. */
+static sluice_model *open_for_auto(const char *path, const sluice_options *options, sluice_error *error) {
+    if (!predictors_are_affordable(path, options))
+        return sluice_model_open(path, options, error);
+    sluice_error flaw;
+    sluice_model *model = sluice_model_open_with_prediction(path, options, &flaw);
+    if (model)
+        return model;
+    if (flaw.status == SLUICE_E_CANCELLED)
+        error_set(error, flaw.status, "%s", flaw.message);
+    else if ((model = sluice_model_open(path, options, error)))
+        drafting_retire_predictor(model, &flaw);
+    return model;
+}
+
+sluice_model *sluice_model_open_with_drafts(const char *path, const sluice_options *options,
+                                            sluice_draft draft, sluice_error *error) {
+    sluice_model *model = NULL;
+    if (draft == SLUICE_DRAFT_AUTO)
+        model = open_for_auto(path, options ? options : &(sluice_options){0}, error);
+    else if (draft == SLUICE_DRAFT_MTP)
+        model = sluice_model_open_with_prediction(path, options, error);
+    else if (draft == SLUICE_DRAFT_OFF || draft == SLUICE_DRAFT_LOOKUP)
+        model = sluice_model_open(path, options, error);
+    else
+        error_set(error, SLUICE_E_ARGUMENT, "there is no way of drafting numbered %d; choose a sluice_draft",
+                  (int)draft);
+    if (model)
+        drafting_open(model, draft);
+    return model;
+}
+
+static void stop_following(sluice_model *model) {
+    model->drafting.is_following = false;
+    while (followers_free_one(model))
+        continue;
+    elastic_resize(&model->drafting.states, 0);
 }
 
 void drafting_close(sluice_model *model) {
+    stop_following(model);
     elastic_free(&model->drafting.logits);
+    elastic_free(&model->drafting.states);
 }
 
 sluice_draft drafting_mode(const sluice_model *model) {
     return model->drafting.mode;
 }
 
+/* What drafts cost shows only against a pass without any, so now and then there must be one. */
+static bool needs_plain_pass(const drafting_state *state) {
+    return state->mode == SLUICE_DRAFT_AUTO &&
+           state->drafted_passes >= min_u64(FIRST_DRAFTED_RUN + state->costs.passes / 4, LONGEST_DRAFTED_RUN);
+}
+
 /* A GPU leaves its graphs for a larger pass, and takes the kernels of prefill. */
 uint32_t drafting_row_limit(const sluice_model *model) {
-    return (uint32_t)min_u64(model->budget.batch, model->gpu ? MAX_DECODE_ROWS : MAX_COSTED_ROWS);
+    uint32_t most = model->gpu ? MAX_DECODE_ROWS : MAX_COSTED_ROWS;
+    return needs_plain_pass(&model->drafting) ? 1 : (uint32_t)min_u64(model->budget.batch, most);
 }
 
 /* ---- Costs ---- */
@@ -37,14 +113,52 @@ const pass_costs *drafting_costs(sluice_model *model) {
 }
 
 void drafting_time_pass(sluice_model *model, uint32_t rows, double seconds) {
-    if (model->drafting.mode == SLUICE_DRAFT_AUTO)
-        pass_costs_learn(&model->drafting.costs, rows, seconds);
+    drafting_state *state = &model->drafting;
+    state->drafted_passes = state->logits_are_lent ? state->drafted_passes + 1 : 0;
+    if (state->mode == SLUICE_DRAFT_AUTO)
+        pass_costs_learn(&state->costs, rows, seconds);
+    if (state->rest && --state->rest == 0)
+        state->is_following = true;
+}
+
+/* ---- The prediction layer ---- */
+
+predictor_record *drafting_predictor(sluice_model *model) {
+    return model->drafting.is_following ? &model->drafting.record : NULL;
+}
+
+/* A run that was interrupted counts as one of twice the usual time. */
+void drafting_time_prediction(sluice_model *model, uint32_t rows, double seconds) {
+    drafting_state *state = &model->drafting;
+    double pass = pass_costs_unit(&state->costs) * pass_cost(&state->costs, rows),
+           *cost = &state->record.cost;
+    if (pass > 0)
+        *cost += COST_WEIGHT * (fmin(seconds / pass, 2 * *cost + 0.01) - *cost);
+}
+
+void drafting_credit_predictor(sluice_model *model, double gain) {
+    drafting_state *state = &model->drafting;
+    state->credit = fmin(state->credit + gain, MAX_CREDIT);
+    if (state->credit == MAX_CREDIT)
+        state->next_rest = FIRST_REST;
+    if (state->credit >= 0 || state->mode != SLUICE_DRAFT_AUTO)
+        return;
+    stop_following(model);
+    state->credit = TRIAL_CREDIT;
+    state->rest = state->next_rest;
+    state->next_rest = (uint32_t)min_u64(2 * (uint64_t)state->next_rest, LONGEST_REST);
+}
+
+void drafting_retire_predictor(sluice_model *model, const sluice_error *cause) {
+    note(&model->monitor, "drafting without the prediction layer: %s", cause->message);
+    stop_following(model);
 }
 
 /* ---- Memory ---- */
 
 uint64_t drafting_bytes(const sluice_model *model) {
-    return model->drafting.logits.held;
+    const drafting_state *state = &model->drafting;
+    return state->logits.held + state->states.held + state->followers * follower_bytes(model);
 }
 
 bool drafting_free_logits(sluice_model *model) {
@@ -53,7 +167,9 @@ bool drafting_free_logits(sluice_model *model) {
 }
 
 bool drafting_reclaim(sluice_model *model) {
-    return drafting_free_logits(model);
+    elastic_block *states = &model->drafting.states;
+    return drafting_free_logits(model) || (states->held && elastic_resize(states, 0)) ||
+           followers_free_one(model);
 }
 
 /* Without its log, a recurrent layer would compute all since its last checkpoint again for a wrong draft. */

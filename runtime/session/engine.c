@@ -173,13 +173,13 @@ static bool start(sluice_model *model, const sluice_options *options, sluice_err
 
 /* Leaves only the open container. */
 static void stop(sluice_model *model) {
+    drafting_close(model);
     while (model->sessions)
         sluice_session_free(model->sessions);
     store_close(model->cpu.experts);
     gpu_close(model->gpu);
     kv_cache_close(&model->cache);
     predictors_close(model);
-    drafting_close(model);
     elastic_free(&model->scratch);
     cpu_stop(&model->cpu);
     trunk_close(&model->trunk);
@@ -214,7 +214,7 @@ static bool open_file(sluice_model *model, const char *path, bool with_predictio
 }
 
 static sluice_model *open_model(const char *path, const sluice_options *options, bool with_prediction,
-                                sluice_draft draft, sluice_error *error) {
+                                sluice_error *error) {
     const sluice_options defaults = {0};
     options = options ? options : &defaults;
     sluice_model *model = calloc(1, sizeof *model);
@@ -228,26 +228,17 @@ static sluice_model *open_model(const char *path, const sluice_options *options,
     }
     describe(model);
     model->first_reserved = options->reserved;
-    drafting_open(model, draft);
+    drafting_open(model, SLUICE_DRAFT_OFF);
     return model;
 }
 
 sluice_model *sluice_model_open(const char *path, const sluice_options *options, sluice_error *error) {
-    return open_model(path, options, false, SLUICE_DRAFT_OFF, error);
+    return open_model(path, options, false, error);
 }
 
 sluice_model *sluice_model_open_with_prediction(const char *path, const sluice_options *options,
                                                 sluice_error *error) {
-    return open_model(path, options, true, SLUICE_DRAFT_OFF, error);
-}
-
-sluice_model *sluice_model_open_with_drafts(const char *path, const sluice_options *options,
-                                            sluice_draft draft, sluice_error *error) {
-    if ((unsigned)draft <= SLUICE_DRAFT_MTP)
-        return open_model(path, options, draft == SLUICE_DRAFT_MTP, draft, error);
-    error_set(error, SLUICE_E_ARGUMENT, "there is no way of drafting numbered %d; choose a sluice_draft",
-              (int)draft);
-    return NULL;
+    return open_model(path, options, true, error);
 }
 
 void sluice_model_close(sluice_model *model) {

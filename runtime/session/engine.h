@@ -26,9 +26,17 @@ typedef struct {
 typedef struct {
     sluice_draft mode;
     pass_costs costs;
-    elastic_block logits; /* the rows of a pass with drafts */
+    uint32_t drafted_passes; /* since the last one without drafts */
+    elastic_block logits;    /* the rows of a pass with drafts */
     bool logits_are_lent;
     sluice_draft_stats stats;
+
+    bool is_following; /* the prediction layer follows each session */
+    uint32_t followers;
+    elastic_block states; /* the hidden states of a pass, on their way to them */
+    predictor_record record;
+    double credit;
+    uint32_t rest, next_rest; /* passes until it follows again, and the length of the rest after that */
 } drafting_state;
 
 struct sluice_model {
@@ -59,6 +67,8 @@ struct sluice_model {
 /* Chat templates rewrite the last few tokens of a prompt when the next turn arrives. */
 enum { REWRITTEN_TOKENS = 8 };
 
+typedef struct follower follower;
+
 struct sluice_session {
     sluice_model *model;
     const pipeline *pipeline; /* the model's, or a predictor's */
@@ -67,6 +77,7 @@ struct sluice_session {
     bool in_use; /* ... but not during a call that names it */
 
     kv_sequence kv;
+    follower *follower;     /* may be NULL */
     uint32_t lost;          /* the tokens after kv.length whose state went with a GPU */
     int32_t *ids;           /* [session_length] */
     uint32_t target;        /* the length that the feed in progress leads to */
@@ -153,6 +164,7 @@ typedef struct {
     const sluice_monitor *monitor;
     uint32_t pass_end;               /* 0, or a length at which a pass must end */
     const candidate_request *wanted; /* NULL, or one for each feed */
+    bool skips_logits;
 } feed_request;
 
 bool run_feeds(const feed_request *request, sluice_error *error);
@@ -187,7 +199,28 @@ uint64_t drafting_bytes(const sluice_model *model);
 /* Frees something that is not in use. False if there is nothing. */
 bool drafting_reclaim(sluice_model *model);
 
+/* ---- follower.c ---- */
+
+/* What one takes apart from its session. */
+uint64_t follower_bytes(const sluice_model *model);
+void follower_free(sluice_session *leader);
+/* Frees that of the session that has been idle longest. False if there is none. */
+bool followers_free_one(sluice_model *model);
+/* After the leader has gone back. */
+void follower_cut(sluice_session *leader);
+/* After `to` has been given a prefix of `from`. */
+void follower_share(sluice_session *to, const sluice_session *from);
+/* Before a pass, for a demand that fits and is about to be held: asks for the hidden states of its sequences.
+ */
+void followers_attach(const sluice_feed *const *feeds, batch *pass, memory_demand demand);
+/* After it: hands them over. */
+void followers_advance(const sluice_feed *const *feeds, const batch *pass);
+
 /* ---- prediction.c ---- */
+
+/* For SLUICE_DRAFT_AUTO: whether a container has prediction layers that can be had without a shorter context,
+ * many fewer experts in memory, or waiting for the CPU beside a GPU. A note says why any are left out. */
+bool predictors_are_affordable(const char *path, const sluice_options *options);
 
 /* Makes a predictor for each prediction layer that the container shows. Close them even after a failure. */
 bool predictors_open(sluice_model *model, sluice_error *error);

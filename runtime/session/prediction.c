@@ -1,10 +1,71 @@
 /* Prediction layers. Each has sessions of its own, which are fed hidden states along with their tokens. */
 #include <stdlib.h>
 
+#include "base/size.h"
 #include "runtime/model/program.h"
 #include "runtime/session/engine.h"
 
 _Static_assert(SLUICE_MAX_PREDICTION_LAYERS == MAX_PREDICTION_LAYERS, "callers may size arrays by it");
+
+/* Streamed experts give the layers no more than this part of their cache. */
+enum { CACHE_SHARE = 16 };
+/* For the layers' scratch and slab table, and for the logits and hidden states of drafts. */
+#define SPARE_BYTES (4 * HUGE_PAGE)
+
+/* Their trunk, and a session of each that has reached `length`. */
+static uint64_t predictors_bytes(const container *file, const sluice_options *options, uint32_t context,
+                                 uint32_t length) {
+    const model_desc *desc = container_description(file);
+    uint64_t bytes = container_totals_of(file).prediction + SPARE_BYTES;
+    for (uint32_t layer = 0; layer < desc->prediction_layers; layer++) {
+        model_program *program = program_new_predictor(desc, layer, cache_type_of(options));
+        if (!program)
+            return UINT64_MAX / 2;
+        bytes += session_bytes(program, context, length);
+        free(program);
+    }
+    return bytes;
+}
+
+static bool fits_beside(const container *file, const container *alone, const sluice_options *options,
+                        const memory_budget *plain) {
+    container_totals all = container_totals_of(file), without = container_totals_of(alone);
+    uint64_t at_first = predictors_bytes(file, options, plain->context, 1);
+    uint64_t at_last = predictors_bytes(file, options, plain->context, plain->context);
+    if (plain->full_session + plain->scratch + store_minimum_budget(alone) + at_last > plain->room)
+        return false;
+    if (plain->experts >= without.slab * without.slab_count)
+        return plain->experts >= all.slab * all.slab_count + at_first;
+    return at_first <= plain->experts / CACHE_SHARE;
+}
+
+/* What cannot be planned without them will be refused when it is opened. */
+static bool are_affordable(const container *file, const sluice_options *options) {
+    sluice_options quiet = *options;
+    quiet.monitor = (sluice_monitor){0};
+    memory_budget plain;
+    gpu_layout cards = {0};
+    sluice_error ignored;
+    container *alone = container_open_main(container_path(file), &ignored);
+    bool is_planned = alone && budget_plan(alone, &quiet, &plain, &cards, &ignored);
+    bool fits = is_planned && !cards.layers && fits_beside(file, alone, options, &plain);
+    container_close(alone);
+    if (is_planned && cards.layers)
+        note(&options->monitor,
+             "drafting without the prediction layer, which would run on the CPU; --draft mtp uses it");
+    else if (is_planned && !fits)
+        note(&options->monitor,
+             "drafting without the prediction layer, to stay within %s of memory; --draft mtp uses it",
+             size_format(plain.ram).text);
+    return fits;
+}
+
+bool predictors_are_affordable(const char *path, const sluice_options *options) {
+    container *file = container_open(path, &(sluice_error){0});
+    bool are = file && container_description(file)->prediction_layers && are_affordable(file, options);
+    container_close(file);
+    return are;
+}
 
 bool predictors_open(sluice_model *model, sluice_error *error) {
     const model_desc *desc = model->program->desc;

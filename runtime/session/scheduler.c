@@ -78,6 +78,8 @@ static void fill_pass(scheduler *work, uint32_t rows, bool with_rollback) {
             continue;
         work->owners[pass->count] = feed;
         pass->sequences[pass->count] = next_rows(feed, taken, with_rollback);
+        if (work->request->skips_logits)
+            pass->sequences[pass->count].logit_rows = 0;
         if (taken == feed->count)
             pass->sequences[pass->count].wanted = lists_wanted(work->request, feed);
         pass->sequences[pass->count++].first_row = pass->rows;
@@ -153,6 +155,7 @@ static bool prepare_pass(scheduler *work, sluice_error *error) {
         return false;
     for (uint32_t i = 0; work->request->is_prompt && i < work->pass.count; i++)
         plan_checkpoint(work, i, &demand);
+    followers_attach(work->owners, &work->pass, demand);
     return memory_hold(work->model, demand, error);
 }
 
@@ -236,6 +239,7 @@ static bool run_pass(scheduler *work, sluice_error *error) {
         session_abort(work->owners[i]->session);
         ok = false;
     }
+    followers_advance(work->owners, &work->pass);
     return ok;
 }
 

@@ -42,6 +42,7 @@ void session_touch(sluice_session *session) {
 void sluice_session_free(sluice_session *session) {
     if (!session)
         return;
+    follower_free(session);
     unlink_session(session);
     kv_sequence_close(&session->kv);
     free(session->ids);
@@ -145,6 +146,7 @@ bool sluice_session_feed(sluice_session *session, const int32_t *ids, size_t cou
 static void forget_the_end(sluice_session *session) {
     session->prompt_length = (uint32_t)min_u64(session->prompt_length, session_length(session));
     session_drop_logits(session);
+    follower_cut(session);
 }
 
 void session_abort(sluice_session *session) {
@@ -249,6 +251,7 @@ void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t len
         from->has_logits && session_length(to) == session_length(from) && session_fetch_logits(from);
     if (to->has_logits)
         memcpy(to->logits, from->logits, to->model->info.vocabulary * sizeof *to->logits);
+    follower_share(to, from);
 }
 
 sluice_session *sluice_session_fork(sluice_session *session, sluice_error *error) {

@@ -1,6 +1,4 @@
-/* The drafts that a model makes for its generations. */
-#include "runtime/text/draft_plan.h"
-#include "runtime/text/generation.h"
+#include "runtime/text/draft.h"
 
 static void offer_lookup(sluice_generation *self, draft_offer *offer) {
     *offer = (draft_offer){0};
@@ -31,15 +29,28 @@ static bool lend_logits(decode_pass *pass, const draft_offer *offers) {
     return logits;
 }
 
+static void drop_failed(decode_pass *pass, draft_offer *offers) {
+    size_t kept = 0;
+    for (size_t i = 0; i < pass->count; i++) {
+        if (pass->generations[i]->failure.status)
+            continue;
+        pass->generations[kept] = pass->generations[i];
+        pass->feeds[kept] = pass->feeds[i];
+        pass->wanted[kept] = pass->wanted[i];
+        offers[kept++] = offers[i];
+    }
+    pass->count = kept;
+}
+
 bool add_drafts(decode_pass *pass) {
     sluice_model *model = pass->model;
-    draft_setting setting = {.rows = pass_rows(pass), .row_limit = drafting_row_limit(model)};
-    if (drafting_mode(model) == SLUICE_DRAFT_OFF || setting.rows >= setting.row_limit)
+    if (drafting_mode(model) == SLUICE_DRAFT_OFF || pass_rows(pass) > MAX_COSTED_ROWS)
         return false;
-    setting.costs = drafting_costs(model);
+    draft_setting setting = {drafting_costs(model), pass_rows(pass), .row_limit = drafting_row_limit(model)};
     draft_offer offers[MAX_PASS_GENERATIONS];
     for (size_t i = 0; i < pass->count; i++)
         offer_lookup(pass->generations[i], &offers[i]);
-    plan_drafts(offers, pass->count, setting);
+    offer_predictions(pass, offers, setting, plan_drafts(offers, pass->count, setting));
+    drop_failed(pass, offers);
     return lend_logits(pass, offers);
 }

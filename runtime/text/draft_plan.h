@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     const pass_costs *costs;
-    uint32_t rows;      /* that the pass has without these drafts; at most `row_limit` */
+    uint32_t rows;      /* that the pass has without these drafts; 1 to MAX_COSTED_ROWS */
     uint32_t row_limit; /* at most MAX_COSTED_ROWS */
     double overhead;    /* what making the guesses costs, in passes of one row */
 } draft_setting;

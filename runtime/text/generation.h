@@ -10,6 +10,19 @@
 #include "runtime/text/stream.h"
 #include "runtime/text/text.h"
 
+typedef struct {
+    int32_t id;      /* the prediction layer's guess ... */
+    int32_t drafted; /* ... and what the draft had in its place */
+    odds_terms signs;
+} predicted_token;
+
+/* Kept from one step to the next, to learn from. */
+typedef struct {
+    size_t position; /* of the first */
+    uint32_t count;
+    predicted_token tokens[SLUICE_MAX_ROLLBACK];
+} predicted_draft;
+
 struct sluice_generation {
     const sluice_text *text;
     sluice_session *session;
@@ -34,6 +47,7 @@ struct sluice_generation {
     float *draft_logits; /* [max_drafts + 1, vocabulary] */
 
     lookup *lookup; /* NULL unless the model drafts from the text */
+    predicted_draft predicted;
     sluice_draft_stats draft_stats;
 
     bool finished;
@@ -72,9 +86,5 @@ static inline uint32_t pass_rows(const decode_pass *pass) {
         rows += pass->feeds[i].count;
     return (uint32_t)rows;
 }
-
-/* Adds the model's own drafts to the feeds of the generations that have no draft hook. True if it added any:
- * their logits are borrowed, until drafting_return_logits. */
-bool add_drafts(decode_pass *pass);
 
 #endif

@@ -413,6 +413,16 @@ bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_log
     return true;
 }
 
+/* For greedy sampling the chance is that at a temperature of 1, which still says how sure the logits are. */
+float sampler_guess(sampler *self, const float *logits, int32_t *token) {
+    const uint32_t *allowed = self->allowed;
+    self->allowed = NULL;
+    weigh(self, adjust(self, logits), is_greedy(&self->settings) ? 1 : self->settings.temperature);
+    self->allowed = allowed;
+    *token = isnan(self->total) ? 0 : most_likely(self);
+    return isnan(self->total) ? 0 : (float)(1 / self->total);
+}
+
 /* ---- From a list of the best logits ---- */
 
 /* Without top-k, top-p and a plain draw depend on every bit of the whole row's total, which a GPU sums in

@@ -24,6 +24,11 @@ void sampler_set_mask(sampler *self, const uint32_t *allowed);
 bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_logprobs *logprobs,
                   sluice_error *error);
 
+/* The likeliest token of logits that only approximate the model's, and the chance that sampling would choose
+ * it if they were exact; roughly, since the mask and the filters are left out. Later tokens are not affected.
+ */
+float sampler_guess(sampler *self, const float *logits, int32_t *token);
+
 /* The list that is likely to settle the next token; of no runs if only the whole row can. */
 candidate_request sampler_wants(const sampler *self);
 

@@ -4,7 +4,7 @@
  * each sampled token is the next draft. The sampler therefore sees exactly the rows that it would see without
  * drafts, and only the session has to go back. */
 #include "base/os.h"
-#include "runtime/text/generation.h"
+#include "runtime/text/draft.h"
 
 enum { NO_DRAFT = -1 };
 
@@ -131,7 +131,7 @@ static bool decode_and_accept(decode_pass *pass, sluice_error *error) {
 static void run_pass(decode_pass *pass) {
     double start = os_seconds();
     sluice_error problem;
-    bool has_borrowed = add_drafts(pass), ok = decode_and_accept(pass, &problem);
+    bool has_borrowed = add_drafts(pass), ok = !pass->count || decode_and_accept(pass, &problem);
     if (has_borrowed)
         drafting_return_logits(pass->model);
     if (!ok && pass_rows(pass) == 1)

@@ -1,5 +1,6 @@
 """The tiny models with random prediction layers, named as their families publish it."""
 
+import json
 import zlib
 from pathlib import Path
 
@@ -49,6 +50,32 @@ def checkpoint(family, folder):
     count = "mtp_num_hidden_layers" if family.startswith("qwen") else "num_nextn_predict_layers"
     folder = models.copy_checkpoint(family, folder, **{count: layer_count(family)})
     write_safetensors(folder / "model.safetensors", read_tensors(folder) | prediction_tensors(family))
+    return folder
+
+
+def able_checkpoint(family, folder):
+    """One whose prediction layer is right about half the time.
+
+    Every block is turned down, so the last token mostly decides the next. The layer passes that token's embedding on to
+    the same final norm and head, and its hidden state and its own blocks still sway the close calls."""
+    folder = checkpoint(family, folder)
+    tensors = {name: tensor.values() for name, tensor in read_tensors(folder).items()}
+    embedding, norm = tensors["model.embed_tokens.weight"], tensors["model.norm.weight"]
+    for name, values in tensors.items():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            values *= 0.05
+        elif name.endswith(("mtp.fc.weight", "eh_proj.weight")):
+            values *= 0.1
+            values[:, : len(values)] = np.eye(len(values))
+        elif name.endswith(("mtp.norm.weight", "shared_head.norm.weight")):
+            values[:] = norm
+        elif name.endswith(("pre_fc_norm_embedding.weight", "enorm.weight")):
+            values[:] = name.endswith("enorm.weight")
+    embedding /= embedding.std()
+    tensors["lm_head.weight"] = 3 * random_tensor(family, "lm_head.weight", embedding.shape).values()
+    write_safetensors(folder / "model.safetensors", {name: store(values) for name, values in tensors.items()})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
     return folder
 
 

@@ -21,22 +21,30 @@ const char *write_f32_model(const char *name, const model_desc *desc) {
     return write_model(name, spec);
 }
 
-static sluice_model *open_layers(const char *path, sluice_options options, bool with_prediction) {
-    sluice_error error;
+static sluice_options for_tests(sluice_options options) {
     options.forget_heat = true;
     options.gpu = options.gpu ? options.gpu : "off";
-    sluice_model *model =
-        (with_prediction ? sluice_model_open_with_prediction : sluice_model_open)(path, &options, &error);
+    return options;
+}
+
+sluice_model *open_drafting_test_model(const char *path, sluice_options options, sluice_draft draft) {
+    sluice_error error;
+    options = for_tests(options);
+    sluice_model *model = sluice_model_open_with_drafts(path, &options, draft, &error);
     assert_ok(model, &error);
     return model;
 }
 
 sluice_model *open_test_model(const char *path, sluice_options options) {
-    return open_layers(path, options, false);
+    return open_drafting_test_model(path, options, SLUICE_DRAFT_OFF);
 }
 
 sluice_model *open_predicting_model(const char *path, sluice_options options) {
-    return open_layers(path, options, true);
+    sluice_error error;
+    options = for_tests(options);
+    sluice_model *model = sluice_model_open_with_prediction(path, &options, &error);
+    assert_ok(model, &error);
+    return model;
 }
 
 sluice_session *new_predictor(sluice_model *model, uint32_t layer) {
@@ -184,9 +192,9 @@ static bool take_step(exercise *work) {
 static void assert_within_budget(const sluice_model *model) {
     sluice_stats stats;
     sluice_model_stats(model, &stats);
-    uint64_t held = model->scratch.held + stats.store.cached_bytes;
+    uint64_t held = model->scratch.held + stats.store.cached_bytes + model->drafting.states.held;
     for (kv_block_kind kind = 0; kind < KV_BLOCK_KINDS; kind++)
-        held += model->cache.pools[kind].memory.held;
+        held += model->cache.pools[kind].memory.held + model->predictors->cache.pools[kind].memory.held;
     assert_in_range(held, 0, model->budget.room);
 }
 

@@ -12,6 +12,7 @@ const char *write_f32_model(const char *name, const model_desc *desc);
 /* Without heat, and on the CPU unless the options name a GPU. */
 sluice_model *open_test_model(const char *path, sluice_options options);
 sluice_model *open_predicting_model(const char *path, sluice_options options);
+sluice_model *open_drafting_test_model(const char *path, sluice_options options, sluice_draft draft);
 sluice_session *new_session(sluice_model *model);
 sluice_session *new_predictor(sluice_model *model, uint32_t layer);
 

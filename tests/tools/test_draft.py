@@ -1,9 +1,11 @@
 """--draft in run, chat and serve."""
 
+import json
 import re
+import shutil
 
 import pytest
-from support import models
+from support import models, prediction
 from support.reciter import reciter
 from support.serving import TEXT, serving
 
@@ -60,3 +62,52 @@ def test_the_server_gives_the_same_choices_and_usage(sluice):
 def test_a_model_without_prediction_layers_is_refused_for_mtp(sluice, chanting):
     message = sluice.error("run", chanting, "-p", "hi", "--draft", "mtp")
     assert "has no prediction layer" in message and str(chanting) in message
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_moe_text", "deepseek_v3"])
+def predicting(sluice, tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("predicting")
+    sluice("convert", prediction.able_checkpoint(request.param, folder / "checkpoint"), "-o", folder / "model.slab")
+    return folder / "model.slab"
+
+
+PROMPT = list(range(40, 100))
+SAMPLED = ("--ids", models.id_list(PROMPT), "-n", 300, "--ignore-eos", "--temp", 0.1, "--seed", 1, "--threads", 1)
+
+
+def test_the_prediction_layer_changes_no_token(sluice, predicting):
+    plain, default, drafted = (
+        sluice.json("run", predicting, *SAMPLED, "--draft", way) for way in ("off", "auto", "mtp")
+    )
+    assert answer(plain) == answer(default) == answer(drafted)
+    assert 60 < drafted["accepted"] < drafted["drafted"] - 30
+    streamed = sluice.json("run", predicting, *SAMPLED, "--draft", "mtp", "--io", "buffered")
+    assert streamed["ids"] == plain["ids"]
+
+
+def test_the_drafts_are_the_layers_best_guesses(sluice, predicting):
+    """A batch of two leaves room for one guess a pass, so the count follows from the layer's logits."""
+    result = sluice.json("run", predicting, *SAMPLED, "--draft", "mtp", "--batch", 2)
+    text = PROMPT + result["ids"]
+    guesses = models.logits(sluice, predicting, text, "--prediction-layer", 1, "--threads", 1).argmax(axis=1)
+    length, accepted = len(PROMPT) + 1, 0
+    while length < len(text) - 1:
+        is_right = int(guesses[length - 2] == text[length])
+        length, accepted = length + 1 + is_right, accepted + is_right
+    assert result["accepted"] == accepted > 60
+
+
+@pytest.mark.parametrize("kind", ["tensors", "slabs"])
+def test_a_damaged_layer_fails_mtp_and_is_left_out_by_auto(sluice, predicting, tmp_path, kind):
+    model = shutil.copy(predicting, tmp_path)
+    parts = sluice.json("inspect", model, f"--{kind}")[kind]
+    description = json.loads(sluice("inspect", model, "--section", "description").stdout)
+    with open(model, "r+b") as file:
+        for part in parts:
+            if part["layer"] == len(description["layers"]) - description["prediction_layers"]:
+                file.seek(part["offset"])
+                file.write(b"damage")
+    assert "verify" in sluice.error("run", model, *SAMPLED, "--draft", "mtp")
+    done = sluice("run", model, *SAMPLED, "--json")
+    assert done.stderr.count("drafting without the prediction layer: ") == 1
+    assert json.loads(done.stdout)["ids"] == sluice.json("run", predicting, *SAMPLED, "--draft", "off")["ids"]

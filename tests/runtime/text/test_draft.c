@@ -1,6 +1,8 @@
 /* A model's own drafts, against the same model without any, on a clock that the test moves. */
 #include "tests/support/test.h"
 
+#include "base/random.h"
+#include "runtime/text/generation.h"
 #include "sluice.h"
 #include "tests/support/random_container.h"
 #include "tests/support/session_rig.h"
@@ -14,7 +16,8 @@ static sluice_error error;
 /* ---- The clock ---- */
 
 static _Atomic double now;
-static double row_cost; /* in passes of one row */
+static double row_cost, layer_cost; /* in passes of one row */
+static uint32_t layer_runs;
 
 WRAPPER(double, os_seconds, void) {
     return now;
@@ -22,7 +25,9 @@ WRAPPER(double, os_seconds, void) {
 
 WRAPPER(bool, forward, const pipeline *layers, const container *file, const batch *tokens, void *memory,
         sluice_error *problem) {
-    now = now + 1 + row_cost * (tokens->rows - 1);
+    bool is_layer = layers->program->input_width;
+    layer_runs += is_layer;
+    now = now + (is_layer ? layer_cost : 1) * (1 + row_cost * (tokens->rows - 1));
     return __real_forward(layers, file, tokens, memory, problem);
 }
 
@@ -30,16 +35,20 @@ WRAPPER(bool, forward, const pipeline *layers, const container *file, const batc
 
 static int write_model(void **mixer) {
     static model_desc desc;
-    bool has_all = strcmp(*mixer, "every") == 0;
+    bool has_all = strstr(*mixer, "every");
     small_description(&desc, has_all ? 4 : 2, 8, 2);
     desc.context = CONTEXT;
     if (has_all)
         add_every_block(&desc);
     if (strcmp(*mixer, "window") == 0)
         desc.layers[0].window = 20;
+    desc.prediction_layers = strstr(*mixer, "predicting") != NULL;
+    if (desc.prediction_layers)
+        desc.layers[desc.layer_count++] = desc.layers[1];
     path = write_small_model(*mixer, &desc);
     assert_ok(text = sluice_text_open(path, &error), &error);
     row_cost = 0.2;
+    layer_cost = 0.1;
     return 0;
 }
 
@@ -51,11 +60,7 @@ static int close_text(void **mixer) {
 
 static sluice_model *open_with(sluice_draft draft, sluice_options options) {
     options.threads = 1;
-    options.gpu = "off";
-    options.forget_heat = true;
-    sluice_model *model = sluice_model_open_with_drafts(path, &options, draft, &error);
-    assert_ok(model, &error);
-    return model;
+    return open_drafting_test_model(path, options, draft);
 }
 
 static sluice_model *open_model(sluice_draft draft) {
@@ -104,15 +109,18 @@ static void end(reply *one) {
     sluice_session_free(one->session);
 }
 
-static void run_together(sluice_model *model, reply *replies, size_t count) {
+/* Returns the time of the steps. */
+static double run_together(sluice_model *model, reply *replies, size_t count) {
     sluice_generation *generations[REPLIES];
     for (size_t i = 0; i < count; i++)
         generations[i] = begin(&replies[i], new_session(model));
+    double start = now;
     for (size_t i = 0; i < count; i++)
         while (!sluice_generation_is_done(generations[i]))
             assert_ok(sluice_generations_step(generations, count, &error), &error);
     for (size_t i = 0; i < count; i++)
         end(&replies[i]);
+    return now - start;
 }
 
 static reply run_alone(sluice_model *model, uint32_t number, float bias) {
@@ -223,6 +231,128 @@ static void noise_gets_next_to_no_drafts(void **mixer) {
     assert_true(speedup(SLUICE_DRAFT_AUTO, 4.5F) > 0.98);
 }
 
+/* ---- The prediction layer ----
+ *
+ * A random one is never right. So its guesses are replaced with what is known to come, some of the time. */
+
+static struct {
+    reply known[REPLIES], *running;
+    size_t count;
+    double accuracy;
+    random_state generator;
+} oracle;
+
+WRAPPER(float, sampler_guess, sampler *chooser, const float *logits, int32_t *token) {
+    float confidence = __real_sampler_guess(chooser, logits, token);
+    for (const reply *one = oracle.running; one < oracle.running + oracle.count; one++) {
+        if (one->generation->sampler != chooser)
+            continue;
+        bool is_right = random_unit(&oracle.generator) < oracle.accuracy;
+        *token =
+            (oracle.known[one->number].ids[one->count + one->generation->predicted.count - 1] + !is_right) %
+            101;
+        return fmaxf((float)oracle.accuracy, 0.8F); /* so a poor layer does not know that it is */
+    }
+    return confidence;
+}
+
+static void learn_replies(float bias) {
+    sluice_model *plain = open_model(SLUICE_DRAFT_OFF);
+    for (uint32_t number = 0; number < REPLIES; number++)
+        oracle.known[number] = run_alone(plain, number, bias);
+    sluice_model_close(plain);
+}
+
+/* Returns the time that they took to decode. */
+static double run_with_oracle(sluice_model *model, reply *replies, size_t count, double accuracy) {
+    oracle.running = replies;
+    oracle.count = count;
+    oracle.accuracy = accuracy;
+    double seconds = run_together(model, replies, count);
+    oracle.count = 0;
+    for (const reply *one = replies; one < replies + count; one++) {
+        assert_memory_equal(one->ids, oracle.known[one->number].ids, sizeof one->ids);
+        assert_memory_equal(one->logprobs, oracle.known[one->number].logprobs, sizeof one->logprobs);
+    }
+    return seconds;
+}
+
+static double speedup_with_oracle(sluice_model *model, double accuracy, uint32_t replies) {
+    double seconds = 0;
+    for (uint32_t i = 0; i < replies; i++)
+        seconds +=
+            run_with_oracle(model, &(reply){.number = 2 + i % 3, .bias = oracle.known->bias}, 1, accuracy);
+    return replies * (REPLY - 1) / seconds;
+}
+
+static void predicted_replies_that_share_passes_keep_their_bits(void **mixer) {
+    (void)mixer;
+    learn_replies(0);
+    sluice_model *model = open_model(SLUICE_DRAFT_MTP);
+    reply replies[] = {{.number = 0}, {.number = 1}, {.number = 2}};
+    layer_runs = 0;
+    run_with_oracle(model, replies, COUNT_OF(replies), 0.9);
+    for (const reply *one = replies; one < replies + COUNT_OF(replies); one++)
+        assert_in_range(one->drafts.accepted, REPLY / 3, one->drafts.drafted - 1);
+    assert_true(layer_runs < sluice_model_draft_stats(model).drafted / 2);
+    sluice_model_close(model);
+}
+
+/* With these costs, the best fixed depths give 1.55 times at an accuracy of 0.8, and 2.5 times at 0.98. */
+static void auto_drafts_as_deep_as_the_layer_is_good(void **mixer) {
+    (void)mixer;
+    learn_replies(0);
+    static const double accuracies[] = {0.8, 0.98}, least[] = {1.42, 2.2};
+    for (size_t i = 0; i < COUNT_OF(accuracies); i++) {
+        sluice_model *model = open_model(SLUICE_DRAFT_AUTO);
+        speedup_with_oracle(model, accuracies[i], 2); /* to learn from */
+        double gained = speedup_with_oracle(model, accuracies[i], 3);
+        assert_true(gained > least[i]);
+        sluice_model_close(model);
+    }
+}
+
+static void auto_rests_a_layer_that_does_not_pay(void **mixer) {
+    (void)mixer;
+    learn_replies(0);
+    static const struct {
+        double accuracy, row_cost, layer_cost;
+    } cases[] = {{0.1, 0.3, 0.1}, {0.8, 0.95, 0.1}, {0.8, 0.2, 1}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        row_cost = cases[i].row_cost;
+        layer_cost = cases[i].layer_cost;
+        sluice_model *model = open_model(SLUICE_DRAFT_AUTO);
+        double gained = speedup_with_oracle(model, cases[i].accuracy, 3);
+        layer_runs = 0;
+        gained = (3 * gained + speedup_with_oracle(model, cases[i].accuracy, 1)) / 4;
+        assert_true(gained > 0.97);
+        assert_int_equal(layer_runs, 0);
+        assert_int_equal(model->drafting.states.held + model->drafting.followers, 0);
+        sluice_model_close(model);
+    }
+}
+
+static void a_layer_gets_another_trial_after_its_rest(void **mixer) {
+    (void)mixer;
+    learn_replies(0);
+    sluice_model *model = open_model(SLUICE_DRAFT_AUTO);
+    speedup_with_oracle(model, 0, 4);
+    assert_null(drafting_predictor(model));
+    speedup_with_oracle(model, 0.9, 2);
+    assert_true(speedup_with_oracle(model, 0.9, 1) > 1.4);
+    sluice_model_close(model);
+}
+
+static void auto_takes_long_drafts_from_the_text_and_not_from_the_layer(void **mixer) {
+    (void)mixer;
+    learn_replies(20);
+    sluice_model *model = open_model(SLUICE_DRAFT_AUTO);
+    layer_runs = 0;
+    assert_true(speedup_with_oracle(model, 0.8, 1) > 2.8);
+    assert_in_range(layer_runs, 1, 20);
+    sluice_model_close(model);
+}
+
 /* ---- Memory ---- */
 
 static void drafts_give_way_when_memory_is_short(void **mixer) {
@@ -255,6 +385,11 @@ int main(void) {
         ON("attention", an_unknown_mode_is_refused),
         ON("attention", auto_follows_the_clock_and_lookup_does_not),
         ON("attention", noise_gets_next_to_no_drafts),
+        ON("every, predicting", predicted_replies_that_share_passes_keep_their_bits),
+        ON("predicting", auto_drafts_as_deep_as_the_layer_is_good),
+        ON("predicting", auto_rests_a_layer_that_does_not_pay),
+        ON("predicting", a_layer_gets_another_trial_after_its_rest),
+        ON("predicting", auto_takes_long_drafts_from_the_text_and_not_from_the_layer),
         ON("every", drafts_give_way_when_memory_is_short),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
