@@ -19,6 +19,7 @@ typedef struct {
     uint32_t prefill, decode, depth, repetitions;
     uint64_t seed;
     bool warm_up, limits, json;
+    float routing;
     model_flags model;
 } settings;
 
@@ -34,6 +35,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, seed), "--seed S", "of the random tokens"},
     {CLI_FIELD(settings, json), "--json", "print the result as JSON"},
     {CLI_FIELD(settings, limits), "--limits", "measure the drive's and memory's own rates under --json too"},
+    ROUTING_FLAG(settings, routing),
     MODEL_FLAGS(settings, model),
 };
 
@@ -284,7 +286,7 @@ static bool bench(const void *parsed, sluice_error *error) {
         model_options.context = (uint32_t)min_u64(longest_sequence(given), UINT32_MAX);
     /* Random tokens would teach the wrong heat, and learned heat would make one run depend on the last. */
     model_options.forget_heat = true;
-    sluice_model *model = open_model(given->path, model_options, error);
+    sluice_model *model = with_routing(open_model(given->path, model_options, error), given->routing, error);
     benchmark unused = work;
     bool ok = model && time_model(given, model, &work, error);
     /* Figures from before and after the loss of a GPU would describe neither it nor the CPU. */

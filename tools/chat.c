@@ -18,6 +18,7 @@ typedef struct {
     template_flags template;
     sampling_flags sampling;
     sluice_draft draft;
+    float routing;
     model_flags model;
 } settings;
 
@@ -27,6 +28,7 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, max_tokens, 1, 0), "-n, --max-tokens N", "the most tokens in a reply"},
     {CLI_FIELD(settings, no_history), "--no-history", "do not keep what you type in the cache folder"},
     DRAFT_FLAG(settings, draft),
+    ROUTING_FLAG(settings, routing),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
     MODEL_FLAGS(settings, model),
@@ -378,7 +380,7 @@ static sluice_model *open_for_chat(const settings *given, const sluice_text *tex
     }
     sluice_options wanted = model_flags_options(&given->model);
     wanted.reserved += sluice_text_measure(text).unbudgeted;
-    return open_drafting_model(given->path, wanted, given->draft, error);
+    return with_routing(open_drafting_model(given->path, wanted, given->draft, error), given->routing, error);
 }
 
 static bool chat(const void *parsed, sluice_error *error) {

@@ -53,7 +53,8 @@ typedef struct {
     size_t offset;
     cli_type type;
     const cli_table *nested;
-    double min, max; /* of a number; both 0 for any that is not negative */
+    double min, max;    /* of a number; both 0 for any that is not negative */
+    const float *named; /* what the words of a float's spelling stand for */
 } cli_field;
 
 /* The field's C type and the spelling decide how a value is read:
@@ -64,6 +65,7 @@ typedef struct {
  *     cli_list      "--mirror COPY"        repeatable
  *     an enum       "--kv f16|f32"         the index of the word
  *     uint32_t, uint64_t, float  "--threads N"
+ *     float         "--speed slow|fast|N"  a word or a number, with CLI_NAMED
  *     uint32_t, uint64_t  "--ram SIZE"     takes K, M and G
  *     uint64_t      "--pin[=SIZE]"         UINT64_MAX when given bare
  *
@@ -77,11 +79,12 @@ struct cli_option {
 // clang-format off
 #define CLI_TYPE_OF(value) _Generic((value), bool: CLI_BOOL, const char *: CLI_TEXT, cli_list: CLI_LIST, \
                                     uint32_t: CLI_U32, uint64_t: CLI_U64, float: CLI_FLOAT)
-#define CLI_RANGE(type, member, min, max) \
-    {offsetof(type, member), CLI_TYPE_OF(((type *)0)->member), NULL, min, max}
+#define CLI_NAMED(type, member, min, max, named) \
+    {offsetof(type, member), CLI_TYPE_OF(((type *)0)->member), NULL, min, max, named}
+#define CLI_RANGE(type, member, min, max) CLI_NAMED(type, member, min, max, NULL)
 #define CLI_FIELD(type, member) CLI_RANGE(type, member, 0, 0)
 /* A row that stands for a shared table, listed in --help under its own heading. */
-#define CLI_GROUP(type, member, table, heading) {{offsetof(type, member), CLI_NESTED, &(table), 0, 0}, "", heading}
+#define CLI_GROUP(type, member, table, heading) {{offsetof(type, member), CLI_NESTED, &(table), 0, 0, NULL}, "", heading}
 #define CLI_TABLE(rows) {rows, COUNT_OF(rows)}
 // clang-format on
 

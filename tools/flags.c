@@ -35,6 +35,8 @@ sluice_options model_flags_options(const model_flags *flags) {
     return options;
 }
 
+const float ROUTING_STRENGTHS[] = {SLUICE_ROUTING_EXACT, SLUICE_ROUTING_CACHED};
+
 static const cli_option sampling_rows[] = {
     {CLI_FIELD(sampling_flags, temperature), "--temp T",
      "0 always takes the likeliest token (default, here and below: the model's own)"},

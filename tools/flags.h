@@ -26,6 +26,15 @@ sluice_options model_flags_options(const model_flags *flags);
             "(default: auto, while it pays)"                                                                 \
     }
 
+/* The row for a float, which with_routing takes. */
+extern const float ROUTING_STRENGTHS[];
+#define ROUTING_FLAG(type, member)                                                                           \
+    {                                                                                                        \
+        CLI_NAMED(type, member, 0, SLUICE_MAX_ROUTING, ROUTING_STRENGTHS), "--routing exact|cached|NUMBER",  \
+            "cached gives a near tie to the expert that is in memory, which saves reads but changes the "    \
+            "output; it stands for a strength of 0.65 (default: exact)"                                      \
+    }
+
 /* What is not given is left to the container, so the defaults are SAMPLING_FLAGS_UNSET. */
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty;

@@ -8,6 +8,7 @@
 /* The logits buffer takes 1/16 of the budget. It bounds the batch, and small batches reread experts. */
 #define LOGITS_SHARE 16
 #define MAX_LOGITS_BYTES (256 * MIB)
+#define ONE_ROW_BYTES MIB
 
 void exit_if_cut_short(const char *path) {
     sluice_error fault;
@@ -43,6 +44,19 @@ sluice_model *open_drafting_model(const char *path, sluice_options options, slui
     return announced(sluice_model_open_with_drafts(path, &options, draft, error));
 }
 
+sluice_model *with_routing(sluice_model *model, float strength, sluice_error *error) {
+    if (model && !sluice_model_set_routing(model, strength, error)) {
+        sluice_model_close(model);
+        return NULL;
+    }
+    if (model && strength > 0)
+        cli_note(
+            "note: --routing %g changes the output: while experts do not all fit in memory, a near tie goes "
+            "to one that is there",
+            (double)strength);
+    return model;
+}
+
 static bool same_file(const char *a, const char *b) {
     os_info first, second;
     return os_path_info(a, &first) && os_path_info(b, &second) && os_same_file(&first, &second);
@@ -69,7 +83,7 @@ static bool open_sessions(scorer *opened, const char *path, sluice_error *error)
 
 bool scorer_open(scorer *opened, const char *path, sluice_options options, sluice_error *error) {
     uint64_t budget = options.ram ? options.ram : os_memory_now().available;
-    uint64_t bytes = min_u64(budget / LOGITS_SHARE, MAX_LOGITS_BYTES);
+    uint64_t bytes = min_u64(budget / LOGITS_SHARE, opened->takes_one_row ? ONE_ROW_BYTES : MAX_LOGITS_BYTES);
     options.reserved += bytes;
     opened->model = open_layers(path, options, opened->depth > 0, error);
     if (!opened->model)
@@ -77,7 +91,8 @@ bool scorer_open(scorer *opened, const char *path, sluice_options options, sluic
     opened->info = sluice_model_describe(opened->model);
     size_t row_bytes = opened->info->vocabulary * sizeof(float);
     size_t hidden_bytes = opened->depth ? sluice_model_hidden_size(opened->model) * sizeof(float) : 0;
-    opened->rows = max_u64(1, min_u64(bytes / (row_bytes + hidden_bytes), opened->info->context));
+    uint32_t most_rows = opened->takes_one_row ? 1 : opened->info->context;
+    opened->rows = max_u64(1, min_u64(bytes / (row_bytes + hidden_bytes), most_rows));
     opened->logits = malloc(opened->rows * row_bytes);
     opened->hidden = hidden_bytes ? malloc(opened->rows * hidden_bytes) : NULL;
     if (!opened->logits || (hidden_bytes && !opened->hidden))

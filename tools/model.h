@@ -13,6 +13,10 @@ sluice_model *open_model(const char *path, sluice_options options, sluice_error 
 sluice_model *open_drafting_model(const char *path, sluice_options options, sluice_draft draft,
                                   sluice_error *error);
 
+/* Applies --routing, with a note unless it is exact. Returns the model, or closes it and returns NULL.
+ * Accepts the NULL of a model that did not open. */
+sluice_model *with_routing(sluice_model *model, float strength, sluice_error *error);
+
 /* Refuses an output that is the file `input`, or one of the mirrors, under any name. */
 bool check_not_input(const char *output, const char *input, const model_flags *flags, sluice_error *error);
 
@@ -23,13 +27,15 @@ typedef struct {
     const sluice_model_info *info;
     float *logits; /* [rows, vocabulary] */
     size_t rows;
+    bool takes_one_row; /* so the logits leave the expert cache as large as it is in a run */
 
     uint32_t depth; /* how many prediction layers follow the main model */
     sluice_session *predictors[SLUICE_MAX_PREDICTION_LAYERS];
     float *hidden; /* [rows, hidden size], if any do */
 } scorer;
 
-/* Starts from a scorer that is zero but for `depth`, and needs scorer_close even after a failure. */
+/* Starts from a scorer that is zero but for `takes_one_row` and `depth`, and needs scorer_close even after a
+ * failure. */
 bool scorer_open(scorer *opened, const char *path, sluice_options options, sluice_error *error);
 void scorer_close(scorer *opened);
 

@@ -2,17 +2,23 @@
 #include <math.h>
 
 #include "base/os.h"
+#include "base/size.h"
 #include "tools/flags.h"
+#include "tools/logit_file.h"
 #include "tools/model.h"
 #include "tools/prompt.h"
+#include "tools/speed.h"
 
 enum { DEFAULT_WINDOW = 512 };
+/* Two routings take turns, each with as many windows as have so many bytes of logits. */
+#define TURN_BYTES GIB
 
 typedef struct {
     const char *path, *against;
     uint32_t windows;
     bool second_half, json;
     prompt_flags prompt;
+    float routing;
     model_flags model;
 } settings;
 
@@ -24,6 +30,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, second_half), "--second-half",
      "score as llama.cpp does: whole windows only, and the second half of each"},
     {CLI_FIELD(settings, json), "--json", "print the result as JSON"},
+    ROUTING_FLAG(settings, routing),
     PROMPT_FLAGS(settings, prompt),
     MODEL_FLAGS(settings, model),
 };
@@ -33,8 +40,17 @@ typedef struct {
     double loss, loss_squares, reference_loss, divergence; /* sums over the scored tokens, in nats */
 } tally;
 
+/* For --routing. Each routing needs a whole cache of its own, so the two cannot run side by side. */
+typedef struct {
+    logit_file exact_logits;
+    bool is_exact;                         /* whose turn it is */
+    uint64_t bytes_read, exact_bytes_read; /* for the scored tokens */
+    uint64_t cached_bytes;
+} routing_trial;
+
 typedef struct {
     scorer model, reference; /* the second stays zeroed without --against */
+    routing_trial trial;
     token_list tokens;
     size_t window, unscored; /* the logits of a window's first `unscored` tokens are not looked at */
     int32_t start_token;     /* replaces each window's first, or is negative */
@@ -57,18 +73,16 @@ static distribution normalize(const float *logits, uint32_t count) {
     return (distribution){logits[best] + log(sum), best};
 }
 
-static void score_row(evaluation *work, size_t row, int32_t next) {
-    uint32_t vocabulary = work->model.info->vocabulary;
-    const float *logits = work->model.logits + row * vocabulary;
+/* `wanted` is the reference's logits, or NULL. */
+static void add_token(tally *sums, const float *logits, const float *wanted, uint32_t vocabulary,
+                      int32_t next) {
     distribution ours = normalize(logits, vocabulary);
     double loss = ours.log_sum - logits[next];
-    tally *sums = &work->sums;
     sums->tokens++;
     sums->loss += loss;
     sums->loss_squares += loss * loss;
-    if (!work->reference.model)
+    if (!wanted)
         return;
-    const float *wanted = work->reference.logits + row * vocabulary;
     distribution theirs = normalize(wanted, vocabulary);
     sums->reference_loss += theirs.log_sum - wanted[next];
     sums->agreements += theirs.best == ours.best;
@@ -76,6 +90,19 @@ static void score_row(evaluation *work, size_t row, int32_t next) {
         double log_p = wanted[i] - theirs.log_sum, log_q = logits[i] - ours.log_sum;
         sums->divergence += exp(log_p) * (log_p - log_q);
     }
+}
+
+static bool score_row(evaluation *work, size_t row, int32_t next, sluice_error *error) {
+    uint32_t vocabulary = work->model.info->vocabulary;
+    const float *logits = work->model.logits + row * vocabulary;
+    logit_file *exact = &work->trial.exact_logits;
+    if (work->trial.is_exact)
+        return logit_file_write(exact, logits, error);
+    if (exact->file && !logit_file_read(exact, error))
+        return false;
+    const float *wanted = work->reference.model ? work->reference.logits + row * vocabulary : exact->row;
+    add_token(&work->sums, logits, wanted, vocabulary, next);
+    return true;
 }
 
 static bool feed(evaluation *work, const int32_t *ids, size_t count, bool scored, sluice_error *error) {
@@ -90,6 +117,13 @@ static bool feed(evaluation *work, const int32_t *ids, size_t count, bool scored
     return true;
 }
 
+static void count_reads(evaluation *work, const sluice_stats *before) {
+    routing_trial *trial = &work->trial;
+    sluice_store_stats during = stats_since(work->model.model, before).store;
+    *(trial->is_exact ? &trial->exact_bytes_read : &trial->bytes_read) += during.bytes_read;
+    trial->cached_bytes = max_u64(trial->cached_bytes, during.cached_bytes);
+}
+
 static bool score_window(evaluation *work, int32_t *ids, size_t count, sluice_error *error) {
     size_t rows = work->model.rows;
     sluice_session_clear(work->model.session);
@@ -101,16 +135,70 @@ static bool score_window(evaluation *work, int32_t *ids, size_t count, sluice_er
         ids[0] = work->start_token;
     if (work->unscored && !feed(work, ids, work->unscored, false, error))
         return false;
+    sluice_stats before;
+    sluice_model_stats(work->model.model, &before);
     /* The last token is predicted, but predicts nothing. */
     for (size_t at = work->unscored; at + 1 < count; at += rows) {
         size_t piece = min_u64(rows, count - 1 - at);
         if (!feed(work, ids + at, piece, true, error))
             return false;
         for (size_t row = 0; row < piece; row++)
-            score_row(work, row, ids[at + row + 1]);
+            if (!score_row(work, row, ids[at + row + 1], error))
+                return false;
     }
-    work->sums.windows++;
+    count_reads(work, &before);
+    work->sums.windows += !work->trial.is_exact;
     return true;
+}
+
+static bool score_windows(evaluation *work, size_t first, size_t end, sluice_error *error) {
+    for (size_t at = first; at + 1 < end; at += work->window)
+        if (!score_window(work, work->tokens.ids + at, min_u64(work->window, end - at), error))
+            return false;
+    return true;
+}
+
+static sluice_options options_for(const settings *given, const evaluation *work) {
+    sluice_options wanted = model_flags_options(&given->model);
+    wanted.reserved = work->tokens.count * sizeof(int32_t);
+    wanted.enough_context = DEFAULT_WINDOW;
+    /* What one turn learned would give the next a head start. */
+    wanted.forget_heat = wanted.forget_heat || given->routing > 0;
+    return wanted;
+}
+
+/* Opens the model anew, so that each turn starts from a cold cache of the same size. */
+static bool start_turn(const settings *given, evaluation *work, float strength, sluice_error *error) {
+    sluice_options same = options_for(given, work);
+    same.ram = work->model.info->ram;
+    same.context = (uint32_t)work->window;
+    same.gpu = work->model.info->gpu ? same.gpu : "off";
+    same.reserved += work->trial.exact_logits.row_bytes;
+    scorer_close(&work->model);
+    work->model = (scorer){.takes_one_row = true};
+    work->trial.is_exact = strength == 0;
+    work->trial.exact_logits.next_row = 0;
+    return scorer_open(&work->model, given->path, same, error) &&
+           sluice_model_set_routing(work->model.model, strength, error);
+}
+
+static bool compare_routings(const settings *given, evaluation *work, size_t count, sluice_error *error) {
+    uint32_t vocabulary = work->model.info->vocabulary;
+    size_t turn = max_u64(1, TURN_BYTES / (work->window * vocabulary * sizeof(float))) * work->window;
+    if (!logit_file_open(&work->trial.exact_logits, min_u64(turn, count), vocabulary, error))
+        return fail_in(error, "--routing needs a temporary file for the exact logits");
+    for (size_t first = 0; first + 1 < count; first += turn) {
+        size_t end = min_u64(first + turn, count);
+        if (!start_turn(given, work, SLUICE_ROUTING_EXACT, error) ||
+            !score_windows(work, first, end, error) || !start_turn(given, work, given->routing, error) ||
+            !score_windows(work, first, end, error))
+            return false;
+    }
+    return true;
+}
+
+static bool has_reference(const settings *given) {
+    return given->against || given->routing > 0;
 }
 
 static bool score_text(const settings *given, evaluation *work, sluice_error *error) {
@@ -130,11 +218,11 @@ static bool score_text(const settings *given, evaluation *work, sluice_error *er
         if ((uint32_t)work->tokens.ids[i] >= work->model.info->vocabulary)
             return fail(error, SLUICE_E_ARGUMENT, "token %d is not in the model's vocabulary of %u",
                         (int)work->tokens.ids[i], (unsigned)work->model.info->vocabulary);
-    size_t passes = work->reference.model ? 2 : 1;
+    size_t passes = has_reference(given) ? 2 : 1;
     work->progress = (overall_progress){"scoring", 0, passes * (count - ceil_div(count, window))};
-    for (size_t at = 0; at + 1 < count; at += window)
-        if (!score_window(work, work->tokens.ids + at, min_u64(window, count - at), error))
-            return false;
+    if (!(given->routing > 0 ? compare_routings(given, work, count, error)
+                             : score_windows(work, 0, count, error)))
+        return false;
     return isfinite(exp(work->sums.loss / (double)work->sums.tokens) + work->sums.divergence) ||
            fail(error, SLUICE_E_FORMAT, "%s gives logits that are not finite", given->path);
 }
@@ -149,14 +237,14 @@ static bool read_tokens(const settings *given, evaluation *work, sluice_error *e
 }
 
 static bool open_models(const settings *given, evaluation *work, sluice_error *error) {
-    sluice_options shared = model_flags_options(&given->model);
-    shared.reserved = work->tokens.count * sizeof(int32_t);
-    shared.enough_context = DEFAULT_WINDOW;
+    sluice_options shared = options_for(given, work);
     if (given->against) {
         shared.ram = (shared.ram ? shared.ram : os_memory_now().available / 4 * 3) / 2;
         shared.vram /= 2;
     }
-    if (!scorer_open(&work->model, given->path, shared, error))
+    work->model.takes_one_row = given->routing > 0;
+    if (!scorer_open(&work->model, given->path, shared, error) ||
+        !(work->model.model = with_routing(work->model.model, given->routing, error)))
         return false;
     work->window = shared.context ? shared.context : min_u64(DEFAULT_WINDOW, work->model.info->context);
     if (!given->against)
@@ -171,6 +259,20 @@ static bool open_models(const settings *given, evaluation *work, sluice_error *e
                 (unsigned)work->reference.info->vocabulary);
 }
 
+static json_t *reads_to_json(const routing_trial *trial) {
+    return json_pack("{s:I, s:I, s:I}", "bytes_read", (json_int_t)trial->bytes_read, "reference_bytes_read",
+                     (json_int_t)trial->exact_bytes_read, "cached_bytes", (json_int_t)trial->cached_bytes);
+}
+
+static void print_reads(const routing_trial *trial, size_t tokens) {
+    cli_print("read a token     %s, with %s cached\n", size_format(trial->bytes_read / tokens).text,
+              size_format(trial->cached_bytes).text);
+    if (trial->exact_bytes_read)
+        cli_print("bytes saved      %.1f%% of exact routing's %s\n",
+                  100 * (1 - (double)trial->bytes_read / (double)trial->exact_bytes_read),
+                  size_format(trial->exact_bytes_read / tokens).text);
+}
+
 static bool print_result(const settings *given, const evaluation *work, sluice_error *error) {
     const tally *sums = &work->sums;
     double count = (double)sums->tokens, mean = sums->loss / count, perplexity = exp(mean);
@@ -181,10 +283,11 @@ static bool print_result(const settings *given, const evaluation *work, sluice_e
         json_t *result = json_pack("{s:f, s:f, s:I, s:I, s:I}", "perplexity", perplexity, "standard_error",
                                    uncertainty, "tokens", (json_int_t)sums->tokens, "windows",
                                    (json_int_t)sums->windows, "window", (json_int_t)work->window);
-        if (given->against &&
-            json_object_update_new(result,
-                                   json_pack("{s:f, s:f, s:f}", "reference_perplexity", reference,
-                                             "kl_divergence", divergence, "top1_agreement", agreement))) {
+        if ((has_reference(given) &&
+             json_object_update_new(result,
+                                    json_pack("{s:f, s:f, s:f}", "reference_perplexity", reference,
+                                              "kl_divergence", divergence, "top1_agreement", agreement))) ||
+            (given->routing > 0 && json_object_update_new(result, reads_to_json(&work->trial)))) {
             json_decref(result);
             return fail_memory(error);
         }
@@ -192,19 +295,25 @@ static bool print_result(const settings *given, const evaluation *work, sluice_e
     }
     cli_print("perplexity       %.4f +/- %.4f over %zu tokens, in windows of %zu\n", perplexity, uncertainty,
               sums->tokens, work->window);
-    if (given->against)
+    if (has_reference(given))
         cli_print(
             "reference        %.4f (%+.2f%% from it)\nKL divergence    %.6f nats\ntop-1 agreement  %.2f%%\n",
             reference, 100 * (perplexity / reference - 1), divergence, 100 * agreement);
+    if (given->routing > 0)
+        print_reads(&work->trial, sums->tokens);
     return true;
 }
 
 static bool perplexity(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
+    if (given->against && given->routing > 0)
+        return fail(error, SLUICE_E_ARGUMENT,
+                    "--routing is compared with the same container routed exactly; leave out --against");
     evaluation work = {.start_token = -1};
     bool ok = prompt_check(&given->prompt, error) && read_tokens(given, &work, error) &&
               open_models(given, &work, error) && score_text(given, &work, error) &&
               print_result(given, &work, error);
+    logit_file_close(&work.trial.exact_logits);
     scorer_close(&work.reference);
     scorer_close(&work.model);
     token_list_free(&work.tokens);
@@ -217,9 +326,13 @@ const cli_command perplexity_command = {
     .usage = "M.slab -f FILE [--against REF.slab] [options]",
     .details =
         "Cuts the text into windows of --ctx tokens (512 by default) and scores every token of a window "
-        "but its first. With --against, the two models run side by side and each gets half of --ram.",
+        "but its first. With --against, the two models run side by side and each gets half of --ram. With "
+        "--routing, "
+        "the text is decoded token by token, first with exact routing as the reference, and the bytes that "
+        "each reads are compared too.",
     .examples = "sluice perplexity model.slab -f wiki.txt\n"
-                "sluice perplexity q4.slab -f wiki.txt --against f32.slab --windows 20\n",
+                "sluice perplexity q4.slab -f wiki.txt --against f32.slab --windows 20\n"
+                "sluice perplexity model.slab -f wiki.txt --routing cached --ram 8G --windows 4\n",
     .options = CLI_TABLE(options),
     CLI_DEFAULTS(settings, .path = NULL),
     .run = perplexity,

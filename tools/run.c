@@ -20,6 +20,7 @@ typedef struct {
     template_flags template;
     sampling_flags sampling;
     sluice_draft draft;
+    float routing;
     model_flags model;
 } settings;
 
@@ -33,6 +34,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, ignore_stop_ids), "--ignore-eos", "carry on past the model's stop tokens"},
     {CLI_FIELD(settings, json), "--json", "print the new ids, the text and the speed as JSON, at the end"},
     DRAFT_FLAG(settings, draft),
+    ROUTING_FLAG(settings, routing),
     PROMPT_FLAGS(settings, prompt),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
@@ -198,6 +200,7 @@ static bool run(const void *parsed, sluice_error *error) {
         encode_prompt(given, &input, &prompt, error) && prompt_check_length(&prompt, 1, input.text, error))
         model =
             open_drafting_model(given->path, options_for(given, input.text, &prompt), given->draft, error);
+    model = with_routing(model, given->routing, error);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
     bool ok = session && answer(given, input.text, session, &prompt, error);
     sluice_model_close(model);

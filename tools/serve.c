@@ -15,6 +15,7 @@ typedef struct {
     const char *path;
     server_flags server;
     sluice_draft draft;
+    float routing;
     model_flags model;
 } settings;
 
@@ -36,6 +37,7 @@ static const cli_option options[] = {
      "how long a client may take to send a request, or pause in reading (default: 30)"},
     {CLI_FIELD(settings, server.verbose), "--verbose", "log each request even if stderr is not a terminal"},
     DRAFT_FLAG(settings, draft),
+    ROUTING_FLAG(settings, routing),
     TEMPLATE_FLAGS(settings, server.template),
     SAMPLING_FLAGS(settings, server.sampling),
     MODEL_FLAGS(settings, model),
@@ -70,7 +72,8 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
     http_daemon *daemon = NULL;
     sluice_options model = model_flags_options(&given->model);
     model.reserved = RESERVED_BODIES * given->server.max_body + sluice_text_measure(owner->text).unbudgeted;
-    owner->model = open_drafting_model(given->path, model, given->draft, error);
+    owner->model =
+        with_routing(open_drafting_model(given->path, model, given->draft, error), given->routing, error);
     if (owner->model) {
         owner->info = sluice_model_describe(owner->model);
         queue_publish(owner->queue, &(sluice_stats){0}, owner->info->gpu);

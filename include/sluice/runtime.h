@@ -102,6 +102,16 @@ typedef enum {
 /* Writes the sluice_tier of each of [layers, experts]. Safe from any thread. */
 SLUICE_API void sluice_model_tiers(const sluice_model *model, uint8_t *tiers);
 
+#define SLUICE_ROUTING_EXACT 0.0f
+#define SLUICE_ROUTING_CACHED 0.65f
+#define SLUICE_MAX_ROUTING 10.0f
+
+/* A model opens with exact routing. With a strength above 0, a near tie between experts goes to one that is
+ * in memory, which saves reads. That changes the logits, and makes them depend on the cache and on timing, so
+ * no promise of equal bits holds. It applies to later decode passes, but not to prompts, nor while the budget
+ * has room for every expert. A model with experts that runs on a GPU refuses with SLUICE_E_UNSUPPORTED. */
+SLUICE_API bool sluice_model_set_routing(sluice_model *model, float strength, sluice_error *error);
+
 /* Sessions share the budget: each takes memory from the expert cache as it grows. */
 SLUICE_API sluice_session *sluice_session_new(sluice_model *model, sluice_error *error);
 SLUICE_API void sluice_session_free(sluice_session *session);

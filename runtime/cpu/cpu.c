@@ -143,6 +143,7 @@ static bool cpu_run(const stage *self, const batch *tokens, handover *carried, s
     work.base.selection = carried->selection;
     work.base.angles = &work.angles;
     work.base.phase = tokens->phase;
+    work.base.routing_strength = tokens->routing_strength;
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
         for (uint32_t row = 0; row < s->rows; row++)
             work.places[s->first_row + row] = (row_place){s->kv, s->position + row};

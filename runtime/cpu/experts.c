@@ -53,6 +53,8 @@ typedef struct {
     float *shared_gates; /* [rows] */
     uint32_t *choices;   /* [slots] */
     float *weights;      /* [slots] */
+    cache_preference cached;
+    uint32_t *own_choices; /* [slots]; the router's, without that preference */
 } scoring;
 
 static scoring carve_scoring(const cpu_pass *p, scratch *space, uint32_t top_k) {
@@ -68,8 +70,9 @@ static void route_row(const void *context, size_t row, uint32_t thread) {
     const scoring *s = context;
     uint32_t experts = experts_of(s->p)->count;
     size_t slot = row * s->router->top_k;
-    route(s->router, s->p->kernels, s->logits + row * experts, experts, vector_of(s->p, ROLE_SELECTION_BIAS),
-          s->choices + slot, s->weights + slot);
+    route_preferring(s->router, s->p->kernels, s->logits + row * experts, experts,
+                     vector_of(s->p, ROLE_SELECTION_BIAS), s->cached, s->own_choices + slot,
+                     s->choices + slot, s->weights + slot);
 }
 
 static void choose_experts(const scoring *s, op_input input) {
@@ -80,7 +83,13 @@ static void choose_experts(const scoring *s, op_input input) {
     };
     prepare_input(p, input, 1, &s->inputs);
     project_rows(p, &s->inputs, projections, COUNT_OF(projections));
-    for_each(p, p->rows, route_row, s);
+
+    bool in_memory[MAX_EXPERTS];
+    scoring rows = *s;
+    if (p->routing_strength > 0 && store_in_memory(p->cpu->experts, p->layer, in_memory))
+        rows.cached = (cache_preference){
+            strength_at_depth(p->routing_strength, p->layer, p->cpu->program->layer_count), in_memory};
+    for_each(p, p->rows, route_row, &rows);
 }
 
 static scoring carve_guess(cpu_pass *next) {
@@ -88,6 +97,7 @@ static scoring carve_guess(cpu_pass *next) {
     next->rows = (uint32_t)min_u64(next->rows, MAX_GUESSED_ROWS);
     scoring guess = carve_scoring(next, &next->space, top_k);
     guess.choices = CARVE(&next->space, uint32_t, next->rows, top_k);
+    guess.own_choices = CARVE(&next->space, uint32_t, next->rows, top_k);
     return guess;
 }
 
@@ -143,7 +153,7 @@ typedef struct {
     cpu_pass p; /* with these buffers carved */
     const experts_op *op;
     scoring scores;
-    routing chosen;
+    routing chosen, own;
     float *outputs; /* [slots, hidden] */
     float *sums;    /* [rows, hidden]; the shared expert's outputs at first */
 } routed_layer;
@@ -153,7 +163,9 @@ static routed_layer lay_out(const cpu_pass *p, const experts_op *op) {
     routed_layer r = {.p = *p, .op = op};
     r.scores = carve_scoring(p, &r.p.space, top_k);
     r.chosen = carve_routing(&r.p.space, p->rows, top_k, experts_of(p)->count);
+    r.own = carve_routing(&r.p.space, p->rows, top_k, experts_of(p)->count);
     r.scores.router = &op->router;
+    r.scores.own_choices = r.own.choices;
     r.scores.choices = r.chosen.choices;
     r.outputs = CARVE(&r.p.space, float, (uint64_t)p->rows *top_k, op->input.width);
     r.sums = CARVE(&r.p.space, float, p->rows, op->input.width);
@@ -187,14 +199,24 @@ static void sum_row(const void *context, size_t row, uint32_t thread) {
     write_output(p, r->op->output, row, sum);
 }
 
+static void request_experts(routed_layer *r) {
+    const cpu_pass *p = &r->p;
+    const routing *own = &r->chosen;
+    group_by_expert(&r->chosen);
+    if (p->routing_strength > 0) {
+        group_by_expert(&r->own);
+        own = &r->own;
+    }
+    store_request_in_place_of(p->cpu->experts, p->layer, r->chosen.demands, r->chosen.demand_count,
+                              own->demands, own->demand_count, (pass_shape){p->phase, p->rows});
+}
+
 static bool run_experts(const cpu_pass *p, const operation *op, sluice_error *error) {
     store *experts = p->cpu->experts;
     routed_layer r = lay_out(p, &op->experts);
     choose_experts(&r.scores, op->experts.input);
     observe_projection(p, ROLE_ROUTER, &r.scores.inputs, 1);
-    group_by_expert(&r.chosen);
-    store_request(experts, p->layer, r.chosen.demands, r.chosen.demand_count,
-                  (pass_shape){p->phase, p->rows});
+    request_experts(&r);
 
     /* The drive is at work now, so these come for free. */
     guess_next_layer(&r.p, &op->experts);

@@ -32,6 +32,7 @@ typedef struct {
     float *values[MAX_VALUES];
 
     pass_phase phase;
+    float routing_strength;
     uint32_t layer;
     const matrix *weights; /* the layer's, by role */
     const slice *slice;

@@ -1,8 +1,12 @@
 #include "runtime/cpu/router.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "runtime/cpu/top_k.h"
+
+/* With only one, a router that takes one expert would have no tie nearer than its whole lead. */
+enum { RUNNERS_UP = 2 };
 
 static void score(const router_desc *router, const cpu_kernels *kernels, float *logits, uint32_t count,
                   float *spare) {
@@ -30,8 +34,64 @@ static void rule_out_weak_groups(const router_desc *router, float *merits, uint3
             merits[ranks[rank] * size + i] = -INFINITY;
 }
 
-void route(const router_desc *router, const cpu_kernels *kernels, float *logits, uint32_t count,
-           const float *selection_bias, uint32_t *experts, float *weights) {
+float strength_at_depth(float strength, uint32_t layer, uint32_t layer_count) {
+    return strength *
+           sqrtf(fminf(1, (float)layer / (float)layer_count)); /* prediction layers lie past the end */
+}
+
+static float mean_merit(const float *merits, const uint32_t *experts, uint32_t count) {
+    float sum = 0;
+    for (uint32_t i = 0; i < count; i++)
+        sum += merits[experts[i]];
+    return sum / (float)count;
+}
+
+/* 0 if the groups leave no runner-up. */
+static float lead_of_choices(const router_desc *router, const float *merits, uint32_t count) {
+    uint32_t eligible = count / router->groups * router->top_groups, ranks[MAX_TOP_K + RUNNERS_UP];
+    if (eligible <= router->top_k)
+        return 0;
+    uint32_t runners_up = (uint32_t)min_u64(RUNNERS_UP, eligible - router->top_k);
+    top_k_ranked(merits, count, router->top_k + runners_up, ranks);
+    return mean_merit(merits, ranks, router->top_k) - mean_merit(merits, ranks + router->top_k, runners_up);
+}
+
+static bool all_in_memory(const bool *in_memory, const uint32_t *experts, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++)
+        if (!in_memory[experts[i]])
+            return false;
+    return true;
+}
+
+/* Replaces the router's own choices in `experts`. */
+static void prefer_cached(const router_desc *router, const float *merits, uint32_t count,
+                          cache_preference cached, uint32_t *experts) {
+    float bonus = cached.strength * lead_of_choices(router, merits, count), contest[MAX_EXPERTS];
+    if (!(bonus > 0) || isinf(bonus))
+        return;
+    for (uint32_t i = 0; i < count; i++)
+        contest[i] = cached.in_memory[i] ? merits[i] + bonus : merits[i];
+    top_k_ranked(contest, count, router->top_k, experts);
+
+    /* Back in the order of merit, which is that of the sum: the same experts must give the same bits. */
+    for (uint32_t i = 0; i < count; i++)
+        contest[i] = -INFINITY;
+    for (uint32_t k = 0; k < router->top_k; k++)
+        contest[experts[k]] = merits[experts[k]];
+    top_k_ranked(contest, count, router->top_k, experts);
+}
+
+static void weigh(const router_desc *router, const float *scores, const uint32_t *experts, float *weights) {
+    float sum = 1e-20f; /* sigmoids can all underflow */
+    for (uint32_t k = 0; k < router->top_k; k++)
+        sum += scores[experts[k]];
+    for (uint32_t k = 0; k < router->top_k; k++)
+        weights[k] = (router->renormalize ? scores[experts[k]] / sum : scores[experts[k]]) * router->scale;
+}
+
+void route_preferring(const router_desc *router, const cpu_kernels *kernels, float *logits, uint32_t count,
+                      const float *selection_bias, cache_preference cached, uint32_t *own_experts,
+                      uint32_t *experts, float *weights) {
     float merits[MAX_EXPERTS];
     score(router, kernels, logits, count, merits);
     kernels->scale(merits, logits, 1, count);
@@ -39,11 +99,16 @@ void route(const router_desc *router, const cpu_kernels *kernels, float *logits,
         kernels->add_scaled(merits, selection_bias, 1, count);
     if (router->top_groups < router->groups)
         rule_out_weak_groups(router, merits, count);
-    top_k_ranked(merits, count, router->top_k, experts);
+    top_k_ranked(merits, count, router->top_k, own_experts);
+    memcpy(experts, own_experts, router->top_k * sizeof *experts);
+    if (cached.in_memory && !all_in_memory(cached.in_memory, experts, router->top_k))
+        prefer_cached(router, merits, count, cached, experts);
+    weigh(router, logits, experts, weights);
+}
 
-    float sum = 1e-20f; /* sigmoids can all underflow */
-    for (uint32_t k = 0; k < router->top_k; k++)
-        sum += logits[experts[k]];
-    for (uint32_t k = 0; k < router->top_k; k++)
-        weights[k] = (router->renormalize ? logits[experts[k]] / sum : logits[experts[k]]) * router->scale;
+void route(const router_desc *router, const cpu_kernels *kernels, float *logits, uint32_t count,
+           const float *selection_bias, uint32_t *experts, float *weights) {
+    uint32_t own_experts[MAX_TOP_K];
+    route_preferring(router, kernels, logits, count, selection_bias, (cache_preference){0}, own_experts,
+                     experts, weights);
 }

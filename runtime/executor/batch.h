@@ -37,6 +37,7 @@ typedef struct {
     batch_sequence sequences[MAX_SEQUENCES];
     uint32_t count, rows;
     pass_phase phase;
+    float routing_strength; /* of the preference for experts that are in memory; 0 on a GPU */
 
     /* Called after each layer; false ends the pass and must fill the error. May be NULL. */
     bool (*layer_done)(void *context, uint32_t layers_done, sluice_error *error);

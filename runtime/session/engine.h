@@ -46,6 +46,7 @@ struct sluice_model {
     cpu_executor cpu; /* holds the store, which a GPU uses through it */
     gpu_tier *gpu;    /* may be NULL */
     pipeline pipeline;
+    float routing_strength;
     predictor predictors[MAX_PREDICTION_LAYERS];
     uint32_t predictor_count;
     drafting_state drafting;

@@ -258,6 +258,8 @@ bool run_feeds(const feed_request *request, sluice_error *error) {
     scheduler work = {
         .request = request, .model = feeds->session->model, .pipeline = feeds->session->pipeline};
     work.pass = (batch){.phase = request->phase, .layer_done = report_layer, .context = &work};
+    if (request->phase == PHASE_DECODE && !request->is_prompt)
+        work.pass.routing_strength = work.model->routing_strength;
     work.standstill = (sluice_monitor){.progress = report_standstill, .context = &work};
     for (const sluice_feed *feed = feeds; feed < end; feed++) {
         sluice_session *session = feed->session;

@@ -75,22 +75,33 @@ static void hit_in_vram(store *self, uint32_t key) {
     self->stats.gpu_hits++;
 }
 
+static void learn_choices(store *self, const expert_demand *demands, size_t count) {
+    const layer_request *request = &self->request;
+    policy_observe(self->cache, request->layer, demands, count, request->pass);
+    for (uint32_t device = 0; device < self->device_count; device++)
+        policy_observe(self->vram[device], request->layer, demands, count, request->pass);
+    for (size_t i = 0; i < count; i++)
+        self->choices[request->layer * self->shape.experts + demands[i].expert] += (float)demands[i].tokens;
+    self->has_choices = true;
+}
+
 size_t store_request(store *experts, uint32_t layer, const expert_demand *demands, size_t count,
                      pass_shape shape) {
+    return store_request_in_place_of(experts, layer, demands, count, demands, count, shape);
+}
+
+size_t store_request_in_place_of(store *experts, uint32_t layer, const expert_demand *demands, size_t count,
+                                 const expert_demand *own, size_t own_count, pass_shape shape) {
     os_mutex_lock(experts->lock);
     start_request(experts, layer, shape);
-    policy_observe(experts->cache, layer, demands, count, shape);
-    for (uint32_t device = 0; device < experts->device_count; device++)
-        policy_observe(experts->vram[device], layer, demands, count, shape);
+    learn_choices(experts, own, own_count);
     for (size_t i = 0; i < count; i++) {
         uint32_t key = layer * experts->shape.experts + demands[i].expert;
-        experts->choices[key] += (float)demands[i].tokens;
         if (slab_in_vram(experts, key))
             hit_in_vram(experts, key);
         else
             want(experts, key);
     }
-    experts->has_choices = true;
     prefetch_unstage(experts);
     prefetch_review(experts);
     resume_loading(experts);

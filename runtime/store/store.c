@@ -221,3 +221,13 @@ void store_tiers(const store *experts, uint8_t *tiers) {
         tiers[key] = slab_piece(experts, key) ? tier_of(&experts->slabs[key]) : SLUICE_TIER_NONE;
     os_mutex_unlock(experts->lock);
 }
+
+bool store_in_memory(const store *experts, uint32_t layer, bool *in_memory) {
+    os_mutex_lock(experts->lock);
+    bool is_short = policy_capacity(experts->cache) < experts->host_slabs;
+    const slab_entry *slabs = experts->slabs + (size_t)layer * experts->shape.experts;
+    for (uint32_t expert = 0; is_short && expert < experts->shape.experts; expert++)
+        in_memory[expert] = tier_of(&slabs[expert]) != SLUICE_TIER_DISK;
+    os_mutex_unlock(experts->lock);
+    return is_short;
+}

@@ -82,6 +82,14 @@ bool store_embedding_row(store *experts, uint32_t token, void *scratch, float *v
  */
 size_t store_request(store *experts, uint32_t layer, const expert_demand *demands, size_t count,
                      pass_shape shape);
+/* The same, but the forecast and the heat learn from `own`, which the router would have chosen by itself.
+ * Otherwise an expert would stay hot just for being cached. */
+size_t store_request_in_place_of(store *experts, uint32_t layer, const expert_demand *demands, size_t count,
+                                 const expert_demand *own, size_t own_count, pass_shape shape);
+
+/* Says for each of the layer's experts whether it is ready in RAM or VRAM. Returns false instead while there
+ * is room for every expert, so that none is read twice. */
+bool store_in_memory(const store *experts, uint32_t layer, bool *in_memory);
 
 typedef struct {
     uint32_t demand; /* its index in the request */

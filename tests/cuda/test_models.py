@@ -187,3 +187,9 @@ def test_any_fault_ends_in_an_error_or_the_right_text(gpu, fault, stride):
         assert done.returncode == 1 and "GPU" in done.stderr, done.stderr
         errors += 1
     assert errors > 0
+
+
+def test_a_card_refuses_routing_that_prefers_cached_experts(gpu, sluice):
+    flags = ("run", models.container(sluice), "--ids", "1,2", "-n", 1, "--routing", "cached")
+    assert "can only route exactly; leave out --routing, or use --gpu off" in gpu.error(*flags)
+    assert "changes the output" in gpu(*flags, "--gpu", "off").stderr

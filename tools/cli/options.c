@@ -98,10 +98,18 @@ static bool read_integer(const option *wanted, const char *text, uint64_t max, u
 }
 
 static bool read_float(const option *wanted, const char *text, float *value, sluice_error *error) {
+    const float *named = wanted->row->field.named;
+    uint64_t index;
+    /* The last word of the spelling stands for any number. */
+    if (named && strcmp(text, strrchr(wanted->value, '|') + 1) != 0 &&
+        read_choice(wanted, text, &index, NULL)) {
+        *value = named[index];
+        return true;
+    }
     char *end;
     *value = strtof(text, &end);
     if (end == text || *end)
-        return refuse_value(wanted, "a number", text, error);
+        return refuse_value(wanted, named ? wanted->value : "a number", text, error);
     return check_range(wanted, *value, FLT_MAX, text, error);
 }
 
