@@ -211,6 +211,33 @@ typedef struct {
 /* The sums over all of the model's generations, with the drafts of their hooks. */
 SLUICE_API sluice_draft_stats sluice_model_draft_stats(const sluice_model *model);
 
+/* ---- Serving many at once ---- */
+
+/* As sluice_model_session_for, but the session is the caller's until it is given back. Later ones may be
+ * forked from it meanwhile. */
+SLUICE_API sluice_session *sluice_model_borrow_session(sluice_model *model, const int32_t *ids, size_t count,
+                                                       sluice_error *error);
+/* Accepts NULL. */
+SLUICE_API void sluice_session_give_back(sluice_session *session);
+/* How many of `ids` such a session would not have to compute. */
+SLUICE_API size_t sluice_model_reusable(const sluice_model *model, const int32_t *ids, size_t count);
+
+/* The first half of sluice_session_prefill: leaves the session with the prefix of `ids` that it can keep.
+ * Feed it the rest in the prefill phase, in pieces of any size. */
+SLUICE_API bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t count,
+                                      sluice_error *error);
+
+typedef struct {
+    const sluice_session
+        *session; /* NULL for one that is yet to be made; one named before, for a fork of it */
+    size_t length;
+} sluice_growth;
+
+/* Whether the sessions could have those lengths together, in passes of `rows`, with sluice_model_reserve at
+ * `reserved`. Name every session but the idle ones. If so, no feed up to those lengths lacks memory. */
+SLUICE_API bool sluice_model_fits(const sluice_model *model, const sluice_growth *plans, size_t count,
+                                  uint32_t rows, uint64_t reserved);
+
 /* ---- Multi-token prediction ----
  *
  * A prediction layer guesses the token after the next one, which makes it a source of drafts. It has sessions

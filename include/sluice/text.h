@@ -171,6 +171,9 @@ SLUICE_API void sluice_outcome_free(sluice_outcome *outcome);
 
 typedef struct sluice_generation sluice_generation;
 
+/* The most that one takes without hooks, for a prompt and a reply of `length` tokens, apart from the text. */
+SLUICE_API uint64_t sluice_generation_bytes(const sluice_model *model, size_t length);
+
 /* Checks the request and reads its prompt into the session, as sluice_generate does. The request is copied,
  * except for its stop strings, which like `text` must last until the end. */
 SLUICE_API sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_session *session,

@@ -2,10 +2,13 @@
 #include "base/size.h"
 #include "runtime/session/engine.h"
 
+static uint64_t room_with(const sluice_model *model, int64_t more_reserved) {
+    return more_reserved < 0 ? model->budget.room + (uint64_t)-more_reserved
+                             : saturating_sub(model->budget.room, (uint64_t)more_reserved);
+}
+
 static uint64_t room_of(const sluice_model *model) {
-    int64_t more = model->more_reserved;
-    return more < 0 ? model->budget.room + (uint64_t)-more
-                    : saturating_sub(model->budget.room, (uint64_t)more);
+    return room_with(model, model->more_reserved);
 }
 
 static uint64_t held_by_cache(const kv_cache *cache, memory_demand demand) {
@@ -101,6 +104,10 @@ bool memory_reserve_more(sluice_model *model, int64_t more, sluice_error *error)
 
 static int64_t beyond_options(const sluice_model *model, uint64_t reserved) {
     return (int64_t)min_u64(reserved, model->budget.ram) - (int64_t)model->first_reserved;
+}
+
+uint64_t memory_room_beside(const sluice_model *model, uint64_t reserved) {
+    return room_with(model, beyond_options(model, reserved));
 }
 
 bool sluice_model_reserve(sluice_model *model, uint64_t bytes, sluice_error *error) {

@@ -74,8 +74,9 @@ struct sluice_session {
     sluice_model *model;
     const pipeline *pipeline; /* the model's, or a predictor's */
     sluice_session *next;
-    bool pooled; /* the model may free it ... */
-    bool in_use; /* ... but not during a call that names it */
+    bool pooled;   /* the model may free it ... */
+    bool in_use;   /* ... but not during a call that names it */
+    bool borrowed; /* from the pool, and so not `pooled` */
 
     kv_sequence kv;
     follower *follower;     /* may be NULL */
@@ -84,6 +85,7 @@ struct sluice_session {
     uint32_t target;        /* the length that the feed in progress leads to */
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
+    uint32_t pass_end;      /* 0, or a length at which a pass of the prompt must end */
     float *logits;
     bool has_logits; /* there, or as the last of `deferred` */
     bool defers_logits;
@@ -152,6 +154,8 @@ bool memory_make_room(sluice_session *session, memory_demand demand, sluice_erro
  * allocated. */
 bool memory_hold(sluice_model *model, memory_demand demand, sluice_error *error);
 
+/* The budget's room, if the caller reserved so much in all. */
+uint64_t memory_room_beside(const sluice_model *model, uint64_t reserved);
 /* Sets `more_reserved`, and makes way for it. */
 bool memory_reserve_more(sluice_model *model, int64_t more, sluice_error *error);
 
@@ -163,7 +167,6 @@ typedef struct {
     pass_phase phase;
     bool is_prompt; /* so its passes take checkpoints */
     const sluice_monitor *monitor;
-    uint32_t pass_end;               /* 0, or a length at which a pass must end */
     const candidate_request *wanted; /* NULL, or one for each feed */
     bool skips_logits;
 } feed_request;

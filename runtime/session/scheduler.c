@@ -55,7 +55,7 @@ static batch_sequence next_rows(const sluice_feed *feed, uint32_t rows, bool wit
 }
 
 static uint32_t most_rows(const scheduler *work, const sluice_feed *feed) {
-    uint32_t end = work->request->pass_end, length = feed->session->kv.length;
+    uint32_t end = work->request->is_prompt ? feed->session->pass_end : 0, length = feed->session->kv.length;
     return end > length ? (uint32_t)min_u64(end - length, tokens_left(feed)) : tokens_left(feed);
 }
 

@@ -173,7 +173,7 @@ static void rewind_to(sluice_session *session, uint32_t length) {
     if (length >= session_length(session))
         return;
     session_drop_logits(session);
-    session->lost = 0;
+    session->lost = session->pass_end = 0;
     if (kv_can_roll_back(&session->kv, length))
         try_rollback(session, length);
     kv_truncate(&session->kv, length);
@@ -221,8 +221,7 @@ static uint32_t checkpoint_for_opening(const sluice_session *session, uint32_t o
     return is_worth_a_pass ? length : 0;
 }
 
-bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t count, size_t *reused,
-                            const sluice_monitor *monitor, sluice_error *error) {
+bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t count, sluice_error *error) {
     if (!check_main_session(session, error) || !check_ids(session, 0, ids, count, error))
         return false;
     if (count == session_length(session) && !session_fetch_logits(session))
@@ -231,11 +230,18 @@ bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t 
     uint32_t opening = (uint32_t)max_u64(min_u64(common, session->prompt_length), session->known_opening);
     session->known_opening = 0;
     rewind_to(session, common);
+    session->pass_end = checkpoint_for_opening(session, opening);
+    return true;
+}
+
+bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t count, size_t *reused,
+                            const sluice_monitor *monitor, sluice_error *error) {
+    if (!sluice_session_rewind(session, ids, count, error))
+        return false;
     uint32_t kept = session_length(session);
     if (reused)
         *reused = session->kv.length;
-    feed_request request = {
-        .is_prompt = true, .monitor = monitor, .pass_end = checkpoint_for_opening(session, opening)};
+    feed_request request = {.is_prompt = true, .monitor = monitor};
     bool ok = feed_alone((sluice_feed){session, ids + kept, .count = count - kept}, request, error);
     session->prompt_length = session_length(session);
     return ok;

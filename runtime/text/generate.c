@@ -102,6 +102,14 @@ sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_sessi
     return NULL;
 }
 
+uint64_t sluice_generation_bytes(const sluice_model *model, size_t length) {
+    /* The sampler's tables and the struct; each token's id, and its places in the index that drafts come
+     * from. */
+    enum { BYTES_PER_ID = 28, FIXED_BYTES = 16 * KIB, BYTES_PER_TOKEN = 4 + 20 };
+    return FIXED_BYTES + (uint64_t)sluice_model_describe(model)->vocabulary * BYTES_PER_ID +
+           (uint64_t)length * BYTES_PER_TOKEN;
+}
+
 static size_t mask_bytes(const sluice_generation *self) {
     return ceil_div(self->choices, 32) * sizeof *self->allowed;
 }

@@ -101,7 +101,65 @@ static void the_pool_does_not_free_the_session_that_it_forks(void **state) {
     sluice_model_close(model);
 }
 
+static sluice_session *borrowed_story(sluice_model *model, uint32_t story, uint32_t count) {
+    sluice_session *session = sluice_model_borrow_session(model, story_ids(story), count, &error);
+    assert_ok(session && sluice_session_prefill(session, story_ids(story), count, NULL, NULL, &error),
+              &error);
+    return session;
+}
+
+static void a_borrowed_session_is_forked_but_neither_handed_out_nor_freed(void **state) {
+    (void)state;
+    sluice_model *model = open_model(1);
+    sluice_session *first = borrowed_story(model, 0, 20);
+    assert_int_equal(sluice_model_reusable(model, story_ids(0), 30), 20);
+    sluice_session *second = borrowed_story(model, 0, 30);
+    assert_true(first != second && model->tokens == 30);
+    leave_room(model, 0);
+    assert_fails(sluice_session_feed(second, story_ids(1), KV_PAGE, NULL, NULL, &error), &error,
+                 SLUICE_E_MEMORY, "do not fit");
+    assert_ptr_equal(second->next, first);
+    sluice_session_give_back(first);
+    feed_story(second, 1, KV_PAGE);
+    assert_null(second->next);
+    sluice_model_close(model);
+}
+
+static void a_crowd_of_idle_sessions_is_kept_only_while_it_takes_little(void **state) {
+    (void)state;
+    for (uint32_t spare = 0; spare <= 100; spare += 100) {
+        sluice_model *model = open_model(1);
+        sluice_session *sessions[7];
+        uint32_t kept = 0;
+        for (uint32_t story = 0; story < COUNT_OF(sessions); story++)
+            sessions[story] = borrowed_story(model, story, 20);
+        leave_room(model, spare * MIB);
+        for (uint32_t story = 0; story < COUNT_OF(sessions); story++)
+            sluice_session_give_back(sessions[story]);
+        for (uint32_t story = 0; story < COUNT_OF(sessions); story++)
+            kept += holds_story(model, story, 20);
+        assert_int_equal(kept, spare ? COUNT_OF(sessions) : 4);
+        sluice_model_close(model);
+    }
+}
+
 /* ---- The sum ---- */
+
+static void sessions_that_are_said_to_fit_do_and_a_shared_page_counts_once(void **state) {
+    (void)state;
+    sluice_model *model = open_model(1);
+    sluice_session *first = borrowed_story(model, 0, KV_PAGE), *second = borrowed_story(model, 0, KV_PAGE);
+    pooled_story(model, 1, 20);
+    leave_room(model, HUGE_PAGE);
+    sluice_growth plans[] = {{first, KV_PAGE + 1}, {second, KV_PAGE + 1}};
+    assert_true(sluice_model_fits(model, plans, 2, 1, 0));
+    assert_false(sluice_model_fits(model, plans, 2, 1, MIB));
+    assert_false(sluice_model_fits(model, plans, 2, KV_PAGE, 0));
+    assert_false(sluice_model_fits(model, (sluice_growth[]){plans[0], {NULL, KV_PAGE + 1}}, 2, 1, 0));
+    feed_story(first, 2, 1);
+    feed_story(second, 3, 1);
+    sluice_model_close(model);
+}
 
 static void empty_sessions_count_too(void **state) {
     (void)state;
@@ -169,6 +227,9 @@ int main(void) {
         cmocka_unit_test(an_idle_session_goes_before_a_pass_gets_shorter),
         cmocka_unit_test(a_pooled_session_is_not_freed_while_it_is_fed),
         cmocka_unit_test(the_pool_does_not_free_the_session_that_it_forks),
+        cmocka_unit_test(a_borrowed_session_is_forked_but_neither_handed_out_nor_freed),
+        cmocka_unit_test(a_crowd_of_idle_sessions_is_kept_only_while_it_takes_little),
+        cmocka_unit_test(sessions_that_are_said_to_fit_do_and_a_shared_page_counts_once),
         cmocka_unit_test(empty_sessions_count_too),
         cmocka_unit_test(what_the_caller_reserves_comes_out_of_the_room),
         cmocka_unit_test(reserving_more_frees_idle_sessions_and_reserving_less_makes_room),
