@@ -5,11 +5,9 @@
 #include "base/path.h"
 #include "base/utf8.h"
 #include "tools/model.h"
+#include "tools/server/ledger.h"
 #include "tools/server/queue.h"
 #include "tools/text.h"
-
-/* This many times --max-body is set aside from --ram, for receiving and parsing requests. */
-enum { RESERVED_BODIES = 16 };
 
 typedef struct {
     const char *path;
@@ -30,8 +28,10 @@ static const cli_option options[] = {
      "another name by which clients reach this machine; may be repeated"},
     {CLI_FIELD(settings, server.origins), "--allow-origin ORIGIN",
      "a site whose pages may call the API, such as http://localhost:3000; may be repeated"},
-    {CLI_RANGE(settings, server.queue, 0, 512), "--queue N",
-     "requests that may wait their turn (default: 32)"},
+    {CLI_RANGE(settings, server.parallel, 1, MAX_PARALLEL), "--parallel N",
+     "the most replies to write at once (default: as many as --ram allows, up to 64)"},
+    {CLI_RANGE(settings, server.queue, 0, MAX_QUEUE), "--queue N",
+     "requests to accept beyond --parallel (default: 32)"},
     {CLI_RANGE(settings, server.max_body, KIB, GIB), "--max-body SIZE", "the largest request (default: 2M)"},
     {CLI_RANGE(settings, server.timeout, 2, 86400), "--timeout SECONDS",
      "how long a client may take to send a request, or pause in reading (default: 30)"},
@@ -71,12 +71,13 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
         return false;
     http_daemon *daemon = NULL;
     sluice_options model = model_flags_options(&given->model);
-    model.reserved = RESERVED_BODIES * given->server.max_body + sluice_text_measure(owner->text).unbudgeted;
+    model.reserved =
+        server_reserve(owner, server_ledger_share(owner->flags), server_reply_share(owner->flags));
     owner->model =
         with_routing(open_drafting_model(given->path, model, given->draft, error), given->routing, error);
     if (owner->model) {
         owner->info = sluice_model_describe(owner->model);
-        queue_publish(owner->queue, &(sluice_stats){0}, owner->info->gpu);
+        queue_publish(owner->queue, &(model_report){.gpu = owner->info->gpu});
         daemon = http_start(owner, error);
     }
     if (!daemon) {
@@ -102,9 +103,11 @@ static bool serve(const void *parsed, sluice_error *error) {
         .name = buffer_text(&name),
         .text = input.text,
         .started = os_unix_time(),
-        .queue = queue_new(given->server.queue),
+        .queue = queue_new(given->server.parallel + given->server.queue),
     };
-    ok = ok && (owner.queue || fail_memory(error)) && listen_and_work(given, &owner, error);
+    owner.ledger = ledger_new(server_ledger_share(owner.flags), owner.queue);
+    ok = ok && ((owner.queue && owner.ledger) || fail_memory(error)) && listen_and_work(given, &owner, error);
+    ledger_free(owner.ledger);
     queue_free(owner.queue);
     sluice_model_close(owner.model);
     buffer_free(&name);
@@ -123,6 +126,7 @@ const cli_command serve_command = {
     .options = CLI_TABLE(options),
     CLI_DEFAULTS(settings, .server = {.host = "127.0.0.1",
                                       .port = 8080,
+                                      .parallel = MAX_PARALLEL,
                                       .queue = 32,
                                       .timeout = 30,
                                       .max_body = 2 * MIB,

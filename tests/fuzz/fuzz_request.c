@@ -26,39 +26,57 @@ static void check_events(const char *events) {
 }
 
 /* A token for each character. */
-static bool recite(answer *reply, const completion_request *request, const byte_buffer *script,
-                   byte_buffer *out, sluice_error *error) {
-    sluice_logprobs chances = {.chosen = -1, .top_count = request->sampling.top_logprobs};
-    sluice_outcome outcome = {.text = (char *)buffer_text(script), .prompt_count = request->prompt.count};
-    while (outcome.size < script->size && !answer_is_complete(reply)) {
-        sluice_token token = {.id = (int32_t)(outcome.count++ % info.vocabulary),
-                              .text = script->data + outcome.size,
-                              .logprobs = request->sampling.logprobs ? &chances : NULL};
-        outcome.size += token.size = utf8_decode(token.text, script->size - outcome.size, &(uint32_t){0});
-        if (!answer_add(reply, &token, out, error))
+static bool recite(choice *speaker, const byte_buffer *script, sluice_outcome *usage, sluice_error *error) {
+    const sluice_sampling *sampling = &speaker->request->sampling;
+    sluice_logprobs chances = {.chosen = -1, .top_count = sampling->top_logprobs};
+    for (size_t at = 0; at < script->size && !choice_is_complete(speaker);) {
+        sluice_token token = {.id = (int32_t)(usage->count++ % info.vocabulary),
+                              .text = script->data + at,
+                              .logprobs = sampling->logprobs ? &chances : NULL};
+        at += token.size = utf8_decode(token.text, script->size - at, &(uint32_t){0});
+        if (!choice_add(speaker, &token, error))
             return false;
     }
-    return answer_finish(reply, &outcome, out, error);
+    return choice_finish(speaker, SLUICE_FINISH_STOP_ID, error);
+}
+
+/* Only the first two choices say anything. False if the template refuses the chat. */
+static bool write_answer(const server *owner, const completion_request *request, const byte_buffer *script,
+                         byte_buffer *out, sluice_error *error) {
+    answer *reply = answer_new(owner, request, error);
+    sluice_chat chat = request_chat(request);
+    sluice_outcome usage = {.prompt_count = request->job.prompt.count};
+    event_reader reader = {0};
+    bool ok = reply;
+    for (uint32_t i = 0; ok && i < min_u64(request->job.choices, 2); i++) {
+        choice speaker = {&request->job, i, .events = &reader.events};
+        if ((ok = choice_open(&speaker, owner->text, chat.messages ? &chat : NULL, error)))
+            assert_ok(recite(&speaker, script, &usage, error), error);
+        choice_close(&speaker);
+    }
+    for (reply_event event; ok && event_read(&reader, &event);)
+        answer_add(reply, &event, out);
+    for (bool is_written = !ok; !is_written;)
+        is_written = answer_finish(reply, &usage, out->size + 100, out);
+    buffer_free(&reader.events);
+    answer_free(reply);
+    return ok;
 }
 
 static void serve(const server *owner, endpoint kind, input_part body, const byte_buffer *script) {
     completion_request request;
     api_error error = {0};
-    answer *reply = NULL;
     byte_buffer out = {0};
-    bool ok = request_parse(owner, kind, body.bytes, body.size, &request, &error) &&
-              (reply = answer_new(owner, &request, &error.cause));
-    if (accepted(ok, &error.cause))
-        assert_ok(recite(reply, &request, script, &out, &error.cause), &error.cause);
-    else
+    bool ok = request_parse(owner, kind, body.bytes, body.size, NULL, &request, &error) &&
+              write_answer(owner, &request, script, &out, &error.cause);
+    if (!accepted(ok, &error.cause))
         api_error_write(&error, &out);
     assert_true(ok || api_error_status(&error) / 100 == 4);
-    if (ok && request.stream)
+    if (ok && request.job.stream)
         check_events(buffer_text(&out));
     else
         check_json(out.data, out.size);
     buffer_free(&out);
-    answer_free(reply);
     request_free(&request);
 }
 

@@ -58,6 +58,23 @@ def dequantized(sluice, name):
     return folder / f"{name}.slab"
 
 
+@functools.cache
+def bulky(sluice, name="qwen3_moe", **settings):
+    """Random weights in a fixture's family, shared likewise. It is quick to run, but a budget feels it: its experts
+    are padded to half a MiB each, and a layer of attention keeps 4 KiB for each token."""
+    folder = Path(tempfile.mkdtemp(dir=_containers.name))
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 256}
+    sizes |= {key: 48 for key in ("num_experts", "num_local_experts") if key in config(name)}
+    source = copy_checkpoint(name, folder / "checkpoint", **sizes | settings)
+    sluice("synth", source, "-o", folder / "bare.slab", "--align", "4K")
+    sluice("export", folder / "bare.slab", "-o", folder / "exported")
+    for file in source.glob("*"):
+        if file.name.startswith(("tokenizer", "chat_template")):
+            shutil.copy(file, folder / "exported")
+    sluice("convert", folder / "exported", "-o", folder / f"{name}.slab", "--align", "512K")
+    return folder / f"{name}.slab"
+
+
 def expected(name):
     """From transformers: a `prompt`, the `logits` of its last 32 positions, and the 20 `greedy` ids after it."""
     with np.load(checkpoint(name) / "expected.npz") as arrays:

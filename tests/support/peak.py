@@ -1,5 +1,6 @@
 """The peak memory of a run of the program, as the kernel reports it to the parent."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from support.caps import MIB, sanitized
+from support.serving import serving
 
 # A child's peak starts at its parent's, so a small Python stands between. The program dies with it.
 PARENT = """
@@ -56,7 +58,17 @@ def run_within(sluice, mebibytes, *args, status=0, **options):
     return done
 
 
+@contextlib.contextmanager
+def serving_within(sluice, mebibytes, model, *flags):
+    with (
+        Budget(sluice, mebibytes) as budget,
+        serving(sluice, model, *flags, *budget.flags, launcher=budget.launcher) as server,
+    ):
+        yield server
+
+
 def least_budget(sluice, *args):
     """The whole MiB that a command says it needs."""
-    message = sluice.error(*args, "--ram", "1M", stdin=subprocess.DEVNULL)
+    port = ("--port", 0) if args[0] == "serve" else ()
+    message = sluice.error(*args, *port, "--ram", "1M", stdin=subprocess.DEVNULL)
     return int(float(re.search(r"needs ([\d.]+) MiB", message)[1])) + 1

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -52,6 +53,28 @@ class Server:
         assert last == "[DONE]"
         return [json.loads(event) for event in events]
 
+    @contextlib.contextmanager
+    def stalled(self, path, body):
+        """Sends a request over a connection that takes little before it is read."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.sock = socket.socket()
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+            connection.sock.settimeout(60)
+            connection.sock.connect(("127.0.0.1", self.port))
+            connection.request("POST", path, json.dumps(body).encode())
+            yield connection
+
+    def together(self, path, bodies):
+        """The status and the text of each response, for requests that are all sent at once."""
+
+        def ask(body):
+            with self.start(path, body) as connection:
+                response = connection.getresponse()
+                return response.status, response.read().decode()
+
+        with ThreadPoolExecutor(len(bodies) or 1) as pool:
+            return list(pool.map(ask, bodies))
+
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
@@ -71,9 +94,9 @@ def joined(chunks, field):
 
 
 @contextlib.contextmanager
-def serving(sluice, model, *flags):
+def serving(sluice, model, *flags, launcher=()):
     """On one thread unless the flags say otherwise: a tiny model gains nothing from more."""
-    command = [sluice.program, "serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
+    command = [*launcher, sluice.program, "serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=sluice.env) as process:
         try:
             log = ""

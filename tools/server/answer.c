@@ -16,25 +16,45 @@ typedef struct {
     sluice_logprobs logprobs;
 } scored_token;
 
-struct answer {
-    const server *owner;
-    const completion_request *request;
-    sluice_reply *parser; /* NULL for /v1/completions */
-    uint64_t id;
-    int64_t created;
-    size_t call_count, characters;
-    bool role_written;
-    /* What has yet to be written. A stream empties these after every token. */
+/* What a choice has yet to write. A stream empties it after every token. */
+typedef struct {
     byte_buffer content, reasoning;
     json_t *calls; /* NULL once memory has run out */
     scored_token *scored;
     size_t scored_count, scored_capacity;
+    size_t call_count, characters, token_start;
+    bool role_written, has_failed;
+    const char *finish_reason;
+    size_t position; /* in its log-probabilities, while they are being written */
+} choice_state;
+
+struct answer {
+    const server *owner;
+    const completion_request *request;
+    uint64_t id;
+    int64_t created;
+    uint32_t choices_written; /* of a whole document */
+    choice_state choices[];
 };
 
 /* Takes over the value. Nine digits keep a float exact. */
 static void write_json(byte_buffer *out, json_t *value) {
     json_append(out, value, JSON_COMPACT | JSON_REAL_PRECISION(9));
     json_decref(value);
+}
+
+/* The same for an object that is not empty, which is left open for more members. */
+static void open_object(byte_buffer *out, json_t *object) {
+    write_json(out, object);
+    buffer_truncate(out, out->size - !out->failed);
+}
+
+/* And for the members that end it. */
+static void close_object(byte_buffer *out, json_t *members) {
+    size_t start = out->size;
+    write_json(out, members);
+    if (!out->failed)
+        out->data[start] = ',';
 }
 
 static json_t *text_json(const byte_buffer *text) {
@@ -93,64 +113,93 @@ static json_t *text_candidates(const answer *reply, const scored_token *token) {
     return top;
 }
 
-/* The last array is left empty, for insert_candidates. */
-static json_t *logprobs_json(const answer *reply) {
-    if (!reply->request->sampling.logprobs)
-        return json_null();
-    if (reply->request->kind == ENDPOINT_CHAT)
-        return json_pack("{s:[]}", "content");
-    json_t *tokens = json_array(), *logprobs = json_array(), *offsets = json_array();
-    for (size_t i = 0; i < reply->scored_count; i++) {
-        const scored_token *token = &reply->scored[i];
-        tokens = json_with_item(tokens, token_text(reply, token->id));
-        logprobs = json_with_item(logprobs, logprob_json(token->logprobs.chosen));
-        offsets = json_with_item(offsets, json_integer((json_int_t)token->offset));
-    }
-    return json_pack("{s:o, s:o, s:o, s:[]}", "tokens", tokens, "token_logprobs", logprobs, "text_offset",
-                     offsets, "top_logprobs");
+static json_t *scored_text(const answer *reply, const scored_token *token) {
+    return token_text(reply, token->id);
 }
 
-/* Fills the last array of the document at the end of `out`, one token at a time: as a single tree, a long
- * reply's candidates would take ten times the memory of their text. */
-static void insert_candidates(const answer *reply, byte_buffer *out) {
-    if (!reply->scored_count || out->failed)
-        return;
-    size_t array_end = (size_t)(strrchr(out->data, '[') + 1 - out->data);
-    char *rest = string_copy(out->data + array_end);
-    out->failed = !rest;
-    buffer_truncate(out, array_end);
-    bool chat = reply->request->kind == ENDPOINT_CHAT;
-    for (size_t i = 0; i < reply->scored_count; i++) {
-        buffer_append_text(out, i ? "," : "");
-        write_json(out, (chat ? chat_candidates : text_candidates)(reply, &reply->scored[i]));
+static json_t *scored_logprob(const answer *reply, const scored_token *token) {
+    (void)reply;
+    return logprob_json(token->logprobs.chosen);
+}
+
+static json_t *scored_offset(const answer *reply, const scored_token *token) {
+    (void)reply;
+    return json_integer((json_int_t)token->offset);
+}
+
+/* A member of "logprobs", with an item for each token. */
+typedef struct {
+    const char *name;
+    json_t *(*item)(const answer *reply, const scored_token *token);
+} logprob_list;
+
+static const logprob_list chat_lists[] = {{"content", chat_candidates}};
+static const logprob_list text_lists[] = {{"tokens", scored_text},
+                                          {"token_logprobs", scored_logprob},
+                                          {"text_offset", scored_offset},
+                                          {"top_logprobs", text_candidates}};
+
+/* Writes them item by item, since as one tree a long reply's would take ten times the memory of their text.
+ * It stops once `out` has `enough` bytes, and is true at their end. */
+static bool write_logprobs(const answer *reply, choice_state *state, size_t enough, byte_buffer *out) {
+    if (!reply->request->job.sampling.logprobs) {
+        buffer_append_text(out, "null");
+        return true;
     }
-    buffer_append_text(out, rest ? rest : "");
-    free(rest);
+    bool chat = reply->request->kind == ENDPOINT_CHAT;
+    size_t per_list = state->scored_count + 1,
+           end = per_list * (chat ? COUNT_OF(chat_lists) : COUNT_OF(text_lists));
+    do {
+        const logprob_list *list = (chat ? chat_lists : text_lists) + state->position / per_list;
+        size_t item = state->position % per_list;
+        if (item == 0) {
+            buffer_printf(out, "%s\"%s\":[", state->position ? "]," : "{", list->name);
+        } else {
+            buffer_append_text(out, item > 1 ? "," : "");
+            write_json(out, list->item(reply, &state->scored[item - 1]));
+        }
+    } while (++state->position < end && out->size < enough);
+    buffer_append_text(out, state->position == end ? "]}" : "");
+    return state->position == end;
 }
 
 /* Documents */
 
-static json_t *message_json(const answer *reply) {
-    bool first = !reply->role_written, has_calls = json_array_size(reply->calls);
-    bool has_content = reply->content.size || (first && !has_calls);
+static json_t *message_json(const choice_state *state) {
+    bool first = !state->role_written, has_calls = json_array_size(state->calls);
+    bool has_content = state->content.size || (first && !has_calls);
     json_t *message = json_pack("{s:s*, s:o}", "role", first ? "assistant" : NULL, "content",
-                                has_content ? text_json(&reply->content) : json_null());
-    if (reply->reasoning.size)
+                                has_content ? text_json(&state->content) : json_null());
+    if (state->reasoning.size)
         message =
-            json_with_members(message, json_pack("{s:o}", "reasoning_content", text_json(&reply->reasoning)));
-    return has_calls ? json_with_members(message, json_pack("{s:O}", "tool_calls", reply->calls)) : message;
+            json_with_members(message, json_pack("{s:o}", "reasoning_content", text_json(&state->reasoning)));
+    return has_calls ? json_with_members(message, json_pack("{s:O}", "tool_calls", state->calls)) : message;
 }
 
-static json_t *choice_json(const answer *reply, const char *finish_reason) {
+static void forget_written(choice_state *state) {
+    buffer_truncate(&state->content, 0);
+    buffer_truncate(&state->reasoning, 0);
+    json_array_clear(state->calls);
+    state->scored_count = state->position = 0;
+    state->role_written = true;
+}
+
+/* Writes all that is pending, and forgets it. False if it stopped at `enough`. */
+static bool write_choice(answer *reply, uint32_t index, size_t enough, byte_buffer *out) {
+    choice_state *state = &reply->choices[index];
     bool chat = reply->request->kind == ENDPOINT_CHAT;
-    const char *message_key = reply->request->stream ? "delta" : "message";
-    // clang-format off
-    return json_pack("{s:i, s:o, s:o, s:s?}",
-                     "index", 0,
-                     chat ? message_key : "text", chat ? message_json(reply) : text_json(&reply->content),
-                     "logprobs", logprobs_json(reply),
-                     "finish_reason", finish_reason);
-    // clang-format on
+    const char *key = !chat ? "text" : reply->request->job.stream ? "delta" : "message";
+    if (state->position == 0) {
+        open_object(out, json_pack("{s:i, s:o}", "index", (int)index, key,
+                                   chat ? message_json(state) : text_json(&state->content)));
+        buffer_append_text(out, ",\"logprobs\":");
+    }
+    out->failed |= state->content.failed || state->reasoning.failed || !state->calls || state->has_failed;
+    if (!write_logprobs(reply, state, enough, out))
+        return false;
+    close_object(out, json_pack("{s:s?}", "finish_reason", state->finish_reason));
+    forget_written(state);
+    return true;
 }
 
 static double to_hundredths(double value) {
@@ -169,148 +218,146 @@ static json_t *usage_members(const sluice_outcome *outcome) {
     // clang-format on
 }
 
-/* Takes over `choices`. `usage` may be NULL. */
-static json_t *document_json(const answer *reply, json_t *choices, const sluice_outcome *usage) {
-    bool chat = reply->request->kind == ENDPOINT_CHAT;
-    const char *chat_object = reply->request->stream ? "chat.completion.chunk" : "chat.completion";
+/* Up to its first choice. In a stream it is a server-sent event. */
+static void open_document(const answer *reply, byte_buffer *out) {
+    bool chat = reply->request->kind == ENDPOINT_CHAT, stream = reply->request->job.stream;
+    const char *chat_object = stream ? "chat.completion.chunk" : "chat.completion";
     char id[MAX_ID_SIZE];
     snprintf(id, sizeof id, "%s-%016" PRIx64, chat ? "chatcmpl" : "cmpl", reply->id);
-    // clang-format off
-    json_t *document = json_pack("{s:s, s:s, s:I, s:o, s:o}",
-                                 "id", id,
-                                 "object", chat ? chat_object : "text_completion",
-                                 "created", (json_int_t)reply->created,
-                                 "model", text_or_null(reply->owner->name),
-                                 "choices", choices);
-    // clang-format on
-    return usage ? json_with_members(document, usage_members(usage)) : document;
-}
-
-/* As a server-sent event if the request asked for a stream. */
-static void write_document(const answer *reply, json_t *document, byte_buffer *out) {
-    bool stream = reply->request->stream;
     buffer_append_text(out, stream ? "data: " : "");
-    write_json(out, document);
-    insert_candidates(reply, out);
-    buffer_append_text(out, stream ? "\n\n" : "\n");
-}
-
-/* Writes all that is pending, and forgets it. */
-static void write_choice(answer *reply, const char *finish_reason, const sluice_outcome *usage,
-                         byte_buffer *out) {
-    write_document(reply, document_json(reply, json_pack("[o]", choice_json(reply, finish_reason)), usage),
-                   out);
-    out->failed |= reply->content.failed || reply->reasoning.failed || !reply->calls;
-    buffer_truncate(&reply->content, 0);
-    buffer_truncate(&reply->reasoning, 0);
-    json_array_clear(reply->calls);
-    reply->scored_count = 0;
-    reply->role_written = true;
-}
-
-static void write_pending_event(answer *reply, byte_buffer *out) {
-    if (reply->content.size || reply->reasoning.size || json_array_size(reply->calls) ||
-        reply->scored_count || (reply->parser && !reply->role_written))
-        write_choice(reply, NULL, NULL, out);
-}
-
-/* Taking in the reply */
-
-static void add_call(answer *reply, const sluice_reply_part *part) {
-    json_int_t index = (json_int_t)reply->call_count++;
-    char id[MAX_ID_SIZE];
-    snprintf(id, sizeof id, "call_%016" PRIx64 "%" PRId64, reply->id, (int64_t)index);
     // clang-format off
-    json_t *call = json_pack("{s:s, s:s, s:{s:o, s:o}}",
-                             "id", id,
-                             "type", "function",
-                             "function", "name", json_repaired_string(part->name, strlen(part->name)),
-                                         "arguments", json_repaired_string(part->text, part->size));
+    open_object(out, json_pack("{s:s, s:s, s:I, s:o}",
+                               "id", id,
+                               "object", chat ? chat_object : "text_completion",
+                               "created", (json_int_t)reply->created,
+                               "model", text_or_null(reply->owner->name)));
     // clang-format on
-    if (reply->request->stream)
-        call = json_with_members(json_pack("{s:I}", "index", index), call);
-    reply->calls = json_with_item(reply->calls, call);
+    buffer_append_text(out, ",\"choices\":[");
 }
 
-static void on_part(void *context, const sluice_reply_part *part) {
-    answer *reply = context;
-    if (answer_is_complete(reply))
-        return;
-    if (part->kind == SLUICE_PART_TOOL_CALL)
-        add_call(reply, part);
-    else
-        buffer_append(part->kind == SLUICE_PART_CONTENT ? &reply->content : &reply->reasoning, part->text,
-                      part->size);
+/* `usage` may be NULL. */
+static void close_document(const answer *reply, const sluice_outcome *usage, byte_buffer *out) {
+    buffer_append_text(out, usage ? "]" : "]}");
+    if (usage)
+        close_object(out, usage_members(usage));
+    buffer_append_text(out, reply->request->job.stream ? "\n\n" : "\n");
 }
+
+static void write_chunk(answer *reply, uint32_t index, byte_buffer *out) {
+    open_document(reply, out);
+    write_choice(reply, index, SIZE_MAX, out);
+    close_document(reply, NULL, out);
+}
+
+static bool has_pending(const answer *reply, const choice_state *state) {
+    return state->content.size || state->reasoning.size || json_array_size(state->calls) ||
+           state->scored_count || (reply->request->kind == ENDPOINT_CHAT && !state->role_written);
+}
+
+/* Taking in the events */
 
 answer *answer_new(const server *owner, const completion_request *request, sluice_error *error) {
-    answer *reply = malloc(sizeof *reply);
-    if (!reply) {
-        (void)fail_memory(error);
-        return NULL;
-    }
+    answer *reply = malloc(sizeof *reply + request->job.choices * sizeof *reply->choices);
+    if (!reply)
+        return no_memory(error);
     *reply = (answer){.owner = owner, .request = request, .id = os_random_seed(), .created = os_unix_time()};
-    reply->calls = json_array();
-    sluice_chat chat = request_chat(request);
-    if (chat.messages && !(reply->parser = sluice_reply_new(owner->text, &chat, on_part, reply, error))) {
-        answer_free(reply);
-        return NULL;
-    }
+    for (uint32_t i = 0; i < request->job.choices; i++)
+        reply->choices[i] = (choice_state){.calls = json_array()};
     return reply;
 }
 
 void answer_free(answer *reply) {
-    if (!reply)
-        return;
-    sluice_reply_free(reply->parser);
-    buffer_free(&reply->content);
-    buffer_free(&reply->reasoning);
-    json_decref(reply->calls);
-    free(reply->scored);
+    for (uint32_t i = 0; reply && i < reply->request->job.choices; i++) {
+        choice_state *state = &reply->choices[i];
+        buffer_free(&state->content);
+        buffer_free(&state->reasoning);
+        json_decref(state->calls);
+        free(state->scored);
+    }
     free(reply);
 }
 
-bool answer_is_complete(const answer *reply) {
-    return reply->request->single_tool_call && reply->call_count;
+static void add_call(const answer *reply, choice_state *state, const reply_event *event) {
+    json_int_t index = (json_int_t)state->call_count++;
+    char id[MAX_ID_SIZE];
+    snprintf(id, sizeof id, "call_%016" PRIx64 "%" PRId64, reply->id + event->choice, (int64_t)index);
+    // clang-format off
+    json_t *call = json_pack("{s:s, s:s, s:{s:o, s:o}}",
+                             "id", id,
+                             "type", "function",
+                             "function", "name", json_repaired_string(event->name, strlen(event->name)),
+                                         "arguments", json_repaired_string(event->text, event->size));
+    // clang-format on
+    if (reply->request->job.stream)
+        call = json_with_members(json_pack("{s:I}", "index", index), call);
+    state->calls = json_with_item(state->calls, call);
 }
 
-bool answer_add(answer *reply, const sluice_token *token, byte_buffer *out, sluice_error *error) {
-    if (token->logprobs && !token->is_stop_id) {
-        if (!ARRAY_RESERVE(reply->scored, reply->scored_capacity, reply->scored_count + 1))
-            return fail_memory(error);
-        reply->scored[reply->scored_count++] = (scored_token){token->id, reply->characters, *token->logprobs};
-    }
-    for (size_t i = 0; i < token->size; i++)
-        reply->characters += (token->text[i] & 0xC0) != 0x80;
-    if (!reply->parser)
-        buffer_append(&reply->content, token->text, token->size);
-    else if (!sluice_reply_feed(reply->parser, token->text, token->size, error))
-        return false;
-    if (reply->request->stream)
-        write_pending_event(reply, out);
-    return !out->failed || fail_memory(error);
+static void add_content(choice_state *state, const reply_event *event) {
+    buffer_append(&state->content, event->text, event->size);
+    for (size_t i = 0; i < event->size; i++)
+        state->characters += (event->text[i] & 0xC0) != 0x80;
 }
 
-static const char *finish_reason(const answer *reply, sluice_finish finish) {
+static void add_token(choice_state *state, const reply_event *event) {
+    if (event->logprobs && ARRAY_RESERVE(state->scored, state->scored_capacity, state->scored_count + 1))
+        state->scored[state->scored_count++] =
+            (scored_token){event->id, state->token_start, *event->logprobs};
+    else
+        state->has_failed |= event->logprobs != NULL;
+    state->token_start = state->characters;
+}
+
+static const char *finish_reason(const choice_state *state, sluice_finish finish) {
     if (finish == SLUICE_FINISH_LENGTH || finish == SLUICE_FINISH_CONTEXT)
         return "length";
-    return reply->call_count ? "tool_calls" : "stop";
+    return state->call_count ? "tool_calls" : "stop";
 }
 
-bool answer_finish(answer *reply, const sluice_outcome *outcome, byte_buffer *out, sluice_error *error) {
-    if (reply->parser && !sluice_reply_finish(reply->parser, error))
-        return false;
-    const char *reason = finish_reason(reply, outcome->finish);
-    if (!reply->request->stream) {
-        write_choice(reply, reason, outcome, out);
-    } else {
-        write_pending_event(reply, out);
-        write_choice(reply, reason, NULL, out);
-        if (reply->request->include_usage)
-            write_document(reply, document_json(reply, json_array(), outcome), out);
-        buffer_append_text(out, "data: [DONE]\n\n");
+void answer_add(answer *reply, const reply_event *event, byte_buffer *out) {
+    choice_state *state = &reply->choices[event->choice];
+    bool stream = reply->request->job.stream;
+    if (event->kind == EVENT_REASONING)
+        buffer_append(&state->reasoning, event->text, event->size);
+    else if (event->kind == EVENT_CONTENT)
+        add_content(state, event);
+    else if (event->kind == EVENT_CALL)
+        add_call(reply, state, event);
+    else if (event->kind == EVENT_TOKEN)
+        add_token(state, event);
+    if (stream && (event->kind == EVENT_TOKEN || event->kind == EVENT_END) && has_pending(reply, state))
+        write_chunk(reply, event->choice, out);
+    if (event->kind != EVENT_END)
+        return;
+    state->finish_reason = finish_reason(state, event->finish);
+    if (stream)
+        write_chunk(reply, event->choice, out);
+}
+
+static bool write_whole(answer *reply, const sluice_outcome *usage, size_t enough, byte_buffer *out) {
+    /* Without log-probabilities, a document is small enough to be sent with its length. */
+    enough = reply->request->job.sampling.logprobs ? enough : SIZE_MAX;
+    for (uint32_t *index = &reply->choices_written; *index < reply->request->job.choices; ++*index) {
+        bool is_new = reply->choices[*index].position == 0;
+        if (is_new && *index == 0)
+            open_document(reply, out);
+        buffer_append_text(out, is_new && *index > 0 ? "," : "");
+        if (!write_choice(reply, *index, enough, out))
+            return false;
     }
-    return !out->failed || fail_memory(error);
+    close_document(reply, usage, out);
+    return true;
+}
+
+bool answer_finish(answer *reply, const sluice_outcome *usage, size_t enough, byte_buffer *out) {
+    if (!reply->request->job.stream)
+        return write_whole(reply, usage, enough, out);
+    if (reply->request->include_usage) {
+        open_document(reply, out);
+        close_document(reply, usage, out);
+    }
+    buffer_append_text(out, "data: [DONE]\n\n");
+    return true;
 }
 
 /* Errors */

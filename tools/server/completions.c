@@ -4,95 +4,218 @@
 #include <string.h>
 
 #include "tools/server/http.h"
+#include "tools/server/ledger.h"
 
 /* How soon a client that has left is noticed. */
 #define WATCH_NS ((uint64_t)25 * 1000 * 1000)
 /* Below the shortest --timeout, so that a quiet stream never counts as an idle connection. */
 #define KEEP_ALIVE_SECONDS 1.0
 
-static bool prepare(exchange *call, endpoint kind) {
-    job *work = call->work = calloc(1, sizeof *work);
-    if (!work)
-        return fail_memory(&call->error.cause);
-    os_mutex_lock(call->parsing);
-    if (request_parse(call->owner, kind, buffer_text(&call->body), call->body.size, &work->request,
-                      &call->error))
-        work->reply = answer_new(call->owner, &work->request, &call->error.cause);
-    request_drop_chat(&work->request);
-    os_mutex_unlock(call->parsing);
-    http_drop_body(call);
-    return work->reply != NULL;
+/* The events and the text that may be on their way, in buffers that double; and a choice with its lane. */
+#define JOB_BYTES (8 * MAX_BACKLOG)
+#define CHOICE_BYTES (4 * KIB)
+
+/* Enough for the usual request to be parsed at the first try. */
+#define LEAST_PARSING_BYTES (2 * JOB_BYTES)
+enum { PARSING_BYTES_PER_BODY_BYTE = 24 };
+
+struct completion {
+    completion_request request;
+    job work;
+    answer *reply;
+    uint64_t charged; /* to the ledger */
+    event_reader reader;
+    byte_buffer unsent;
+    size_t sent; /* from the start of `unsent` */
+    bool work_done, all_written;
+};
+
+/* ---- Parsing ---- */
+
+static void completion_clear(completion *self) {
+    for (uint32_t i = 0; self->work.choices && i < self->request.job.choices; i++)
+        choice_close(&self->work.choices[i]);
+    free(self->work.choices);
+    answer_free(self->reply);
+    request_free(&self->request);
+    buffer_free(&self->reader.events);
+    buffer_free(&self->unsent);
+    *self = (completion){.charged = self->charged};
 }
 
-/* False if the client has left. */
-static bool collect(exchange *call) {
-    call->work_done = queue_collect(call->owner->queue, call->work, WATCH_NS, &call->unsent);
-    return call->work_done || !os_peer_closed(call->socket);
+static bool open_choices(const server *owner, completion *self, allowance *memory, sluice_error *error) {
+    const job_request *asked = self->work.request = &self->request.job;
+    sluice_chat chat = request_chat(&self->request);
+    self->work.choices = calloc(asked->choices, sizeof *self->work.choices);
+    bool ok = self->work.choices || fail_memory(error);
+    for (uint32_t i = 0; ok && i < asked->choices; i++) {
+        self->work.choices[i] = (choice){asked, i, .events = &self->work.written};
+        sluice_text_limit_memory(owner->text, allowance_left(memory));
+        ok = choice_open(&self->work.choices[i], owner->text, chat.messages ? &chat : NULL, error) &&
+             allowance_take(memory, CHOICE_BYTES + self->request.tools_bytes, error);
+    }
+    return ok;
+}
+
+/* Leaves in `memory` what the job keeps. */
+static bool parse_within(exchange *call, endpoint kind, allowance *memory) {
+    completion *self = call->completion;
+    sluice_error *error = &call->error.cause;
+    completion_clear(self);
+    call->error = (api_error){0};
+    bool ok = allowance_take(memory, JOB_BYTES, error) &&
+              request_parse(call->owner, kind, buffer_text(&call->body), call->body.size, memory,
+                            &self->request, &call->error) &&
+              open_choices(call->owner, self, memory, error) &&
+              (self->reply = answer_new(call->owner, &self->request, error));
+    request_drop_chat(&self->request, memory);
+    return ok;
+}
+
+static bool refuse_for_memory(exchange *call) {
+    server_counters now = queue_counters(call->owner->queue);
+    if (request_blame_length(call->owner, &call->completion->request, &call->error))
+        return false;
+    call->error = (api_error){0};
+    if (now.waiting + now.running + now.kept_bytes > 0 || http_has_other_bodies(call))
+        return refuse(&call->error, MHD_HTTP_TOO_MANY_REQUESTS, "queue_full",
+                      "other requests hold the memory that this one needs; try again shortly");
+    return refuse(
+        &call->error, 413, "request_too_large",
+        "the request needs more memory than is left; start the server with a larger --ram or --max-body");
+}
+
+/* Tries again in more memory for as long as it runs short and there is more. */
+static bool parse(exchange *call, endpoint kind) {
+    memory_ledger *ledger = call->owner->ledger;
+    completion *self = call->completion;
+    uint64_t wanted = LEAST_PARSING_BYTES + PARSING_BYTES_PER_BODY_BYTE * call->body.size;
+    for (uint64_t more; (more = ledger_take(ledger, max_u64(LEAST_PARSING_BYTES, self->charged / 8), wanted));
+         wanted = self->charged) {
+        self->charged += more;
+        allowance memory = {.limit = self->charged};
+        bool ok = parse_within(call, kind, &memory);
+        if (self->charged > MIB)
+            os_heap_trim();
+        if (ok) {
+            ledger_give(ledger, allowance_left(&memory));
+            self->charged = memory.used;
+        }
+        if (ok || call->error.cause.status != SLUICE_E_MEMORY)
+            return ok;
+    }
+    return refuse_for_memory(call);
+}
+
+static bool prepare(exchange *call, endpoint kind) {
+    call->completion = calloc(1, sizeof *call->completion);
+    if (!call->completion)
+        return fail_memory(&call->error.cause);
+    os_mutex_lock(call->parsing);
+    bool ok = parse(call, kind);
+    if (!ok)
+        completion_release(call);
+    http_drop_body(call);
+    os_mutex_unlock(call->parsing);
+    return ok;
+}
+
+/* ---- Replying ---- */
+
+/* Waits a moment for events, and writes them until there is enough to send. False if the client has left. */
+static bool take_events(exchange *call) {
+    completion *self = call->completion;
+    if (self->reader.events.size == 0 && !self->work_done)
+        self->work_done = queue_collect(call->owner->queue, &self->work, WATCH_NS, &self->reader.events);
+    for (reply_event event; self->unsent.size < MAX_BACKLOG && event_read(&self->reader, &event);)
+        answer_add(self->reply, &event, &self->unsent);
+    self->unsent.failed |= self->reader.events.failed;
+    return self->work_done || !os_peer_closed(call->socket);
+}
+
+static bool has_all_events(const completion *self) {
+    return self->work_done && self->reader.events.size == 0;
+}
+
+/* A comment, which clients skip. It keeps proxies from hanging up during a long prefill. */
+static void add_keep_alive(completion *self) {
+    uint64_t done = self->work.prefill_done, total = self->work.prefill_total;
+    if (done < total)
+        buffer_printf(&self->unsent, ": prefill %" PRIu64 "/%" PRIu64 "\n\n", done, total);
+    else
+        buffer_append_text(&self->unsent, ": waiting\n\n");
+}
+
+static void write_ending(completion *self) {
+    if (!self->work.failure.status) {
+        self->all_written = answer_finish(self->reply, &self->work.usage, MAX_BACKLOG, &self->unsent);
+        return;
+    }
+    buffer_append_text(&self->unsent, "data: ");
+    api_error_write(&(api_error){.cause = self->work.failure}, &self->unsent);
+    buffer_append_text(&self->unsent, "\n\n");
+    self->all_written = true;
+}
+
+static bool refill(exchange *call) {
+    completion *self = call->completion;
+    buffer_truncate(&self->unsent, self->sent = 0);
+    double quiet_since = os_seconds();
+    while (self->unsent.size == 0 && !self->unsent.failed && !self->all_written) {
+        if (has_all_events(self))
+            write_ending(self);
+        else if (!take_events(call))
+            return false;
+        else if (!self->work_done && self->unsent.size == 0 &&
+                 os_seconds() - quiet_since >= KEEP_ALIVE_SECONDS)
+            add_keep_alive(self);
+    }
+    return !self->unsent.failed;
+}
+
+static ssize_t read_reply(void *context, uint64_t position, char *out, size_t capacity) {
+    (void)position;
+    exchange *call = context;
+    completion *self = call->completion;
+    if (self->sent == self->unsent.size && !refill(call))
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    size_t size = min_u64(capacity, self->unsent.size - self->sent);
+    if (size == 0)
+        return MHD_CONTENT_READER_END_OF_STREAM;
+    memcpy(out, self->unsent.data + self->sent, size);
+    self->sent += size;
+    return (ssize_t)size;
+}
+
+static bool send_in_pieces(exchange *call, const char *type) {
+    return http_send(call, MHD_HTTP_OK, type,
+                     MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 4 * KIB, read_reply, call, NULL));
 }
 
 static void set_idle_timeout(const exchange *call, unsigned seconds) {
     MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT, seconds);
 }
 
+/* Log-probabilities take ten times as much as text, so a long list of them is written as it is sent. */
 static bool send_whole(exchange *call) {
+    completion *self = call->completion;
     set_idle_timeout(call, 0); /* waiting for the model must not time the client out */
-    while (!call->work_done)
-        if (!collect(call))
+    while (!has_all_events(self))
+        if (!take_events(call))
             return false;
     set_idle_timeout(call, call->owner->flags->timeout);
-    if (call->work->failed)
-        return http_send_error(call, &call->work->error);
-    return http_send_buffer(call, "application/json", &call->unsent);
-}
-
-/* A comment, which clients skip. It keeps proxies from hanging up during a long prefill. */
-static void add_keep_alive(exchange *call) {
-    uint64_t done = call->work->prefill_done, total = call->work->prefill_total;
-    if (done < total)
-        buffer_printf(&call->unsent, ": prefill %" PRIu64 "/%" PRIu64 "\n\n", done, total);
-    else
-        buffer_append_text(&call->unsent, ": waiting\n\n");
-}
-
-static bool refill(exchange *call) {
-    buffer_truncate(&call->unsent, 0);
-    call->sent = 0;
-    double quiet_since = os_seconds();
-    while (call->unsent.size == 0 && !call->unsent.failed && !call->work_done) {
-        if (!collect(call))
-            return false;
-        if (call->work_done && call->work->failed) {
-            buffer_append_text(&call->unsent, "data: ");
-            api_error_write(&call->work->error, &call->unsent);
-            buffer_append_text(&call->unsent, "\n\n");
-        } else if (!call->work_done && call->unsent.size == 0 &&
-                   os_seconds() - quiet_since >= KEEP_ALIVE_SECONDS) {
-            add_keep_alive(call);
-        }
-    }
-    return !call->unsent.failed;
-}
-
-static ssize_t read_stream(void *context, uint64_t position, char *out, size_t capacity) {
-    (void)position;
-    exchange *call = context;
-    if (call->sent == call->unsent.size && !refill(call))
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    size_t size = min_u64(capacity, call->unsent.size - call->sent);
-    if (size == 0)
-        return MHD_CONTENT_READER_END_OF_STREAM;
-    memcpy(out, call->unsent.data + call->sent, size);
-    call->sent += size;
-    return (ssize_t)size;
+    if (self->work.failure.status)
+        return http_send_error(call, &(api_error){.cause = self->work.failure});
+    write_ending(self);
+    return self->all_written ? http_send_buffer(call, "application/json", &self->unsent)
+                             : send_in_pieces(call, "application/json");
 }
 
 static bool complete(exchange *call, endpoint kind) {
-    if (!prepare(call, kind) || !queue_submit(call->owner->queue, call->work, &call->error))
+    if (!prepare(call, kind) || !queue_submit(call->owner->queue, &call->completion->work, &call->error))
         return http_send_error(call, &call->error);
-    if (!call->work->request.stream)
-        return send_whole(call);
-    return http_send(call, MHD_HTTP_OK, "text/event-stream",
-                     MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 4 * KIB, read_stream, call, NULL));
+    return call->completion->request.job.stream ? send_in_pieces(call, "text/event-stream")
+                                                : send_whole(call);
 }
 
 bool post_chat_completion(exchange *call) {
@@ -104,11 +227,16 @@ bool post_text_completion(exchange *call) {
 }
 
 void completion_release(exchange *call) {
-    if (!call->work)
+    completion *self = call->completion;
+    if (!self)
         return;
-    queue_withdraw(call->owner->queue, call->work);
-    answer_free(call->work->reply);
-    request_free(&call->work->request);
-    free(call->work);
-    buffer_free(&call->unsent);
+    queue_withdraw(call->owner->queue, &self->work);
+    uint64_t kept_bytes = self->work.kept_bytes;
+    completion_clear(self);
+    if (self->charged + kept_bytes > MIB)
+        os_heap_trim();
+    queue_forget(call->owner->queue, kept_bytes);
+    ledger_give(call->owner->ledger, self->charged);
+    free(self);
+    call->completion = NULL;
 }

@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "tools/server/deadlines.h"
 #include "tools/server/guard.h"
+#include "tools/server/ledger.h"
 
 enum {
     SPARE_CONNECTIONS = 256, /* beyond those in the queue */
@@ -14,6 +15,9 @@ enum {
     MAX_BODIES_DRAINED = 8,  /* likewise for reading a refused body, so its sender sees the error */
     SHUTDOWN_MILLISECONDS = 1000,
 };
+
+/* libmicrohttpd's 32 KiB, and what its thread touches of the stack. */
+#define CONNECTION_BYTES (64 * KIB)
 
 struct http_daemon {
     const server *owner;
@@ -161,14 +165,28 @@ static bool take_head(exchange *call, const char *path, const char *method) {
 }
 
 void http_drop_body(exchange *call) {
-    call->daemon->body_bytes -= call->counted;
-    call->counted = 0;
     buffer_free(&call->body);
+    call->daemon->body_bytes -= call->counted;
+    ledger_give(call->owner->ledger, call->charged);
+    call->counted = call->charged = 0;
+}
+
+bool http_has_other_bodies(const exchange *call) {
+    return call->daemon->body_bytes > call->counted;
+}
+
+/* A little ahead of the bytes that have come, since each loan waits for a pass. */
+static bool charge_body(exchange *call) {
+    uint64_t missing = saturating_sub(call->counted, call->charged);
+    if (missing)
+        call->charged += ledger_take(call->owner->ledger, missing, missing + call->counted / 4);
+    return call->charged >= call->counted;
 }
 
 static bool keep_piece(exchange *call, const char *piece, size_t size) {
     call->counted += size;
-    if ((call->daemon->body_bytes += size) / MAX_BODIES_HELD > max_u64(call->owner->flags->max_body, MIB))
+    if ((call->daemon->body_bytes += size) / MAX_BODIES_HELD > max_u64(call->owner->flags->max_body, MIB) ||
+        !charge_body(call))
         return refuse(&call->error, MHD_HTTP_TOO_MANY_REQUESTS, "queue_full",
                       "too many large requests at once; try again shortly");
     buffer_append(&call->body, piece, size);
@@ -240,13 +258,27 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     daemon->exchanges--;
 }
 
+/* One that there is no memory for is hung up on, and has no deadline. */
+static deadline *accept_connection(http_daemon *daemon, os_socket socket) {
+    memory_ledger *ledger = daemon->owner->ledger;
+    bool has_memory = ledger_take_last(ledger, CONNECTION_BYTES);
+    deadline *added = has_memory ? deadline_add(daemon->deadlines, socket) : NULL;
+    if (!added) {
+        ledger_give(ledger, has_memory ? CONNECTION_BYTES : 0);
+        os_socket_shutdown(socket);
+    }
+    return added;
+}
+
 static void on_connection(void *context, struct MHD_Connection *connection, void **state,
                           enum MHD_ConnectionNotificationCode event) {
     http_daemon *daemon = context;
-    if (event == MHD_CONNECTION_NOTIFY_STARTED)
-        *state = deadline_add(daemon->deadlines, socket_of(connection));
-    else
+    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
+        *state = accept_connection(daemon, socket_of(connection));
+    } else if (*state) {
         deadline_remove(*state);
+        ledger_give(daemon->owner->ledger, CONNECTION_BYTES);
+    }
 }
 
 static bool start_daemon(http_daemon *daemon, sluice_error *error) {
@@ -256,7 +288,7 @@ static bool start_daemon(http_daemon *daemon, sluice_error *error) {
     // clang-format off
     daemon->daemon = MHD_start_daemon(mode, 0, NULL, NULL, on_request, daemon,
         MHD_OPTION_LISTEN_SOCKET, (MHD_socket)owner->listener.socket,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)owner->flags->queue + SPARE_CONNECTIONS,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(owner->flags->parallel + owner->flags->queue) + SPARE_CONNECTIONS,
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)owner->flags->timeout,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, daemon,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, daemon,

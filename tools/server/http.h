@@ -4,9 +4,11 @@
 
 #include <microhttpd.h>
 
+#include "tools/server/answer.h"
 #include "tools/server/queue.h"
 
 typedef struct route route;
+typedef struct completion completion;
 
 typedef struct {
     const server *owner;
@@ -18,12 +20,10 @@ typedef struct {
     const char *shared_origin; /* another site that may read the response, or NULL */
     byte_buffer body;
     uint64_t received, counted; /* bytes of the body so far, and those counted in the daemon's total */
+    uint64_t charged;           /* to the ledger, for the body */
     bool refused;               /* `error` says why; the rest of the body is read and dropped */
     api_error error;
-    job *work;
-    byte_buffer unsent; /* of the job's output */
-    size_t sent;        /* from the start of `unsent` */
-    bool work_done;
+    completion *completion;
 } exchange;
 
 /* All the functions that take an exchange and return bool are false if the connection must be dropped. */
@@ -35,6 +35,7 @@ bool http_send_buffer(exchange *call, const char *type, byte_buffer *body);
 bool http_send_error(exchange *call, const api_error *error);
 /* Frees the request's body. */
 void http_drop_body(exchange *call);
+bool http_has_other_bodies(const exchange *call);
 
 /* completions.c */
 bool post_chat_completion(exchange *call);

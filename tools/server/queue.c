@@ -4,10 +4,10 @@
 
 struct job_queue {
     os_mutex *lock;
-    os_condition *arrived;
-    job *first; /* the oldest waiting job */
+    os_condition *news;
+    job *first; /* the oldest job that has not been taken */
     uint32_t limit;
-    bool closed;
+    bool has_news, closed;
     server_counters counters;
 };
 
@@ -15,8 +15,8 @@ job_queue *queue_new(uint32_t limit) {
     job_queue *queue = malloc(sizeof *queue);
     if (!queue)
         return NULL;
-    *queue = (job_queue){.lock = os_mutex_new(), .arrived = os_condition_new(), .limit = limit};
-    if (queue->lock && queue->arrived)
+    *queue = (job_queue){.lock = os_mutex_new(), .news = os_condition_new(), .limit = limit};
+    if (queue->lock && queue->news)
         return queue;
     queue_free(queue);
     return NULL;
@@ -25,7 +25,7 @@ job_queue *queue_new(uint32_t limit) {
 void queue_free(job_queue *queue) {
     if (!queue)
         return;
-    os_condition_free(queue->arrived);
+    os_condition_free(queue->news);
     os_mutex_free(queue->lock);
     free(queue);
 }
@@ -45,19 +45,30 @@ static job **link_to(job_queue *queue, const job *wanted) {
     return link;
 }
 
+static void announce(job_queue *queue) {
+    queue->has_news = true;
+    os_condition_signal(queue->news);
+}
+
+void queue_wake(job_queue *queue) {
+    os_mutex_lock(queue->lock);
+    announce(queue);
+    os_mutex_unlock(queue->lock);
+}
+
 static bool admit(job_queue *queue, job *added, api_error *error) {
     server_counters *counters = &queue->counters;
     if (queue->closed)
         return fail(&error->cause, SLUICE_E_CANCELLED, "the server is shutting down");
-    if (counters->waiting + counters->running > queue->limit) {
+    if (counters->waiting + counters->running >= queue->limit) {
         counters->turned_away++;
         return refuse(error, 429, "queue_full", "the queue of %u requests is full; try again shortly",
                       (unsigned)queue->limit);
     }
     *link_to(queue, NULL) = added;
-    added->state = JOB_WAITING;
+    added->state = JOB_ARRIVED;
     counters->waiting++;
-    os_condition_signal(queue->arrived);
+    announce(queue);
     return true;
 }
 
@@ -85,9 +96,12 @@ static void move_bytes(byte_buffer *to, byte_buffer *from) {
 
 bool queue_collect(job_queue *queue, job *mine, uint64_t timeout_ns, byte_buffer *out) {
     os_mutex_lock(queue->lock);
-    if (mine->state != JOB_DONE && mine->output.size == 0)
+    if (mine->state != JOB_DONE && mine->events.size == 0)
         os_condition_wait(mine->changed, queue->lock, timeout_ns);
-    move_bytes(out, &mine->output);
+    move_bytes(out, &mine->events);
+    if (mine->is_backed_up)
+        announce(queue);
+    mine->is_backed_up = false;
     bool done = mine->state == JOB_DONE;
     os_mutex_unlock(queue->lock);
     return done;
@@ -96,66 +110,92 @@ bool queue_collect(job_queue *queue, job *mine, uint64_t timeout_ns, byte_buffer
 void queue_withdraw(job_queue *queue, job *mine) {
     os_mutex_lock(queue->lock);
     mine->abandoned = true;
-    if (mine->state == JOB_WAITING) {
+    if (mine->state == JOB_ARRIVED) {
         *link_to(queue, mine) = mine->next;
         queue->counters.waiting--;
         queue->counters.abandoned++;
     }
-    while (mine->state == JOB_RUNNING)
+    while (mine->state == JOB_WAITING || mine->state == JOB_RUNNING) {
+        announce(queue);
         os_condition_wait(mine->changed, queue->lock, OS_FOREVER);
+    }
     os_mutex_unlock(queue->lock);
     os_condition_free(mine->changed);
-    buffer_free(&mine->output);
+    buffer_free(&mine->events);
+    buffer_free(&mine->written);
 }
 
-job *queue_take(job_queue *queue, uint64_t timeout_ns) {
+void queue_forget(job_queue *queue, uint64_t kept_bytes) {
     os_mutex_lock(queue->lock);
-    if (!queue->first)
-        os_condition_wait(queue->arrived, queue->lock, timeout_ns);
+    queue->counters.kept_bytes -= kept_bytes;
+    announce(queue);
+    os_mutex_unlock(queue->lock);
+}
+
+void queue_await_news(job_queue *queue, uint64_t timeout_ns) {
+    os_mutex_lock(queue->lock);
+    if (!queue->has_news)
+        os_condition_wait(queue->news, queue->lock, timeout_ns);
+    queue->has_news = false;
+    os_mutex_unlock(queue->lock);
+}
+
+job *queue_take(job_queue *queue) {
+    os_mutex_lock(queue->lock);
     job *taken = queue->first;
     if (taken) {
         queue->first = taken->next;
-        taken->state = JOB_RUNNING;
-        queue->counters.waiting--;
-        queue->counters.running++;
+        taken->state = JOB_WAITING;
     }
     os_mutex_unlock(queue->lock);
     return taken;
 }
 
-void queue_deliver(job_queue *queue, job *running, byte_buffer *output) {
-    if (output->size == 0)
-        return;
+void queue_start(job_queue *queue, job *taken) {
     os_mutex_lock(queue->lock);
-    move_bytes(&running->output, output);
-    os_condition_signal(running->changed);
+    taken->state = JOB_RUNNING;
+    queue->counters.waiting--;
+    queue->counters.running++;
     os_mutex_unlock(queue->lock);
 }
 
-void queue_finish(job_queue *queue, job *running, const sluice_outcome *outcome) {
+/* A reply that is sent whole has no need to wake its thread for each token. */
+void queue_deliver(job_queue *queue, job *running) {
+    if (running->written.size == 0)
+        return;
+    os_mutex_lock(queue->lock);
+    move_bytes(&running->events, &running->written);
+    running->is_backed_up = running->events.size >= MAX_BACKLOG;
+    if (running->request->stream || running->events.size >= MAX_BACKLOG / 4)
+        os_condition_signal(running->changed);
+    os_mutex_unlock(queue->lock);
+}
+
+void queue_finish(job_queue *queue, job *taken) {
     os_mutex_lock(queue->lock);
     server_counters *counters = &queue->counters;
-    counters->running--;
-    if (!running->failed)
+    if (taken->state == JOB_WAITING)
+        counters->waiting--;
+    else
+        counters->running--;
+    if (!taken->failure.status)
         counters->answered++;
-    else if (running->abandoned)
+    else if (taken->abandoned)
         counters->abandoned++;
     else
         counters->failed++;
-    counters->prompt_tokens += outcome->prompt_count;
-    counters->cached_tokens += outcome->reused_count;
-    counters->completion_tokens += outcome->count;
-    counters->prefill_seconds += outcome->prefill_seconds;
-    counters->decode_seconds += outcome->decode_seconds;
-    running->state = JOB_DONE;
-    os_condition_signal(running->changed);
+    counters->prompt_tokens += taken->usage.prompt_count;
+    counters->cached_tokens += taken->usage.reused_count;
+    counters->completion_tokens += taken->usage.count;
+    counters->kept_bytes += taken->kept_bytes;
+    taken->state = JOB_DONE;
+    os_condition_signal(taken->changed);
     os_mutex_unlock(queue->lock);
 }
 
-void queue_publish(job_queue *queue, const sluice_stats *stats, const char *gpu) {
+void queue_publish(job_queue *queue, const model_report *report) {
     os_mutex_lock(queue->lock);
-    queue->counters.model = *stats;
-    queue->counters.gpu = gpu;
+    queue->counters.model = *report;
     os_mutex_unlock(queue->lock);
 }
 

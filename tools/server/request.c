@@ -7,7 +7,7 @@
 #include "base/json.h"
 
 enum { ANY_ENDPOINT = ENDPOINT_CHAT | ENDPOINT_TEXT, DEFAULT_TEXT_TOKENS = 16 };
-enum { BODY_BYTES_PER_VALUE = 64, PROMPT_BYTES_PER_TOKEN = 16 };
+enum { BODY_BYTES_PER_VALUE = 64 };
 
 #define MAKE_ROOM "shorten it, or start the server with a larger --ctx"
 
@@ -15,6 +15,8 @@ typedef struct {
     const server *owner;
     completion_request *request;
     json_t *body, *variables;
+    allowance *memory;
+    uint64_t tree_bytes; /* taken from it for those two */
     sluice_error *error;
 } reader;
 
@@ -63,7 +65,7 @@ static bool read_count(reader *in, const parameter *row, json_t *value) {
 
 /* Clients of llama.cpp and LM Studio send -1 for no limit. */
 static bool read_limit(reader *in, const parameter *row, json_t *value) {
-    in->request->max_tokens = 0;
+    in->request->job.max_tokens = 0;
     return json_number_value(value) == -1 || read_count(in, row, value);
 }
 
@@ -81,12 +83,12 @@ static bool read_seed(reader *in, const parameter *row, json_t *value) {
     int64_t seed;
     if (!json_as_integer(value, &seed))
         return must_be(in, row, "a whole number");
-    in->request->sampling.seed = (uint64_t)seed;
+    in->request->job.sampling.seed = (uint64_t)seed;
     return true;
 }
 
 static bool read_text_logprobs(reader *in, const parameter *row, json_t *value) {
-    in->request->sampling.logprobs = !json_is_false(value);
+    in->request->job.sampling.logprobs = !json_is_false(value);
     return json_is_false(value) || read_count(in, row, value);
 }
 
@@ -97,7 +99,7 @@ static bool read_stream_options(reader *in, const parameter *row, json_t *value)
 }
 
 static bool read_parallel_calls(reader *in, const parameter *row, json_t *value) {
-    in->request->single_tool_call = json_is_false(value);
+    in->request->job.single_tool_call = json_is_false(value);
     return json_is_boolean(value) || must_be(in, row, "true or false");
 }
 
@@ -110,9 +112,11 @@ static bool read_stop(reader *in, const parameter *row, json_t *value) {
             length != strlen(json_string_value(item)))
             return fail(in->error, SLUICE_E_ARGUMENT, "'%s' takes up to %d strings of 1 to %d bytes",
                         row->name, MAX_STOP_STRINGS, MAX_STOP_LENGTH);
-        if (!(in->request->stop_strings[i] = string_copy(json_string_value(item))))
+        if (!allowance_take(in->memory, length, in->error))
+            return false;
+        if (!(in->request->job.stop_strings[i] = string_copy(json_string_value(item))))
             return fail_memory(in->error);
-        in->request->stop_string_count++;
+        in->request->job.stop_string_count++;
     }
     return true;
 }
@@ -122,8 +126,11 @@ static bool read_biases(reader *in, const parameter *row, json_t *value) {
         return fail(in->error, SLUICE_E_ARGUMENT, "'%s' must be an object of up to %d token ids", row->name,
                     MAX_LOGIT_BIASES);
     completion_request *request = in->request;
-    request->sampling.biases = request->biases = calloc(json_object_size(value) + 1, sizeof *request->biases);
-    if (!request->biases)
+    if (!allowance_take(in->memory, json_object_size(value) * sizeof *request->job.biases, in->error))
+        return false;
+    request->job.sampling.biases = request->job.biases =
+        calloc(json_object_size(value) + 1, sizeof *request->job.biases);
+    if (!request->job.biases)
         return fail_memory(in->error);
     const char *key;
     json_t *bias;
@@ -132,7 +139,7 @@ static bool read_biases(reader *in, const parameter *row, json_t *value) {
         if (!key[0] || key[strspn(key, "0123456789")] || id >= in->owner->info->vocabulary ||
             !json_is_number(bias) || fabs(json_number_value(bias)) > 100)
             return must_be(in, row, "a map from this model's token ids to numbers from -100 to 100");
-        request->biases[request->sampling.bias_count++] =
+        request->job.biases[request->job.sampling.bias_count++] =
             (sluice_logit_bias){(int32_t)id, (float)json_number_value(bias)};
     }
     return true;
@@ -142,9 +149,15 @@ static bool is_word(const json_t *value, const char *word) {
     return json_is_string(value) && !strcmp(json_string_value(value), word);
 }
 
+static bool write_part(reader *in, byte_buffer *part, const json_t *value) {
+    bool ok = json_append_within(part, value, JSON_COMPACT, in->memory, in->error);
+    in->request->text_bytes += part->size;
+    return ok;
+}
+
 static bool read_messages(reader *in, const parameter *row, json_t *value) {
-    json_append(&in->request->messages, value, JSON_COMPACT | JSON_ENCODE_ANY);
-    return json_array_size(value) || must_be(in, row, "an array of at least one message");
+    return json_array_size(value) ? write_part(in, &in->request->messages, value)
+                                  : must_be(in, row, "an array of at least one message");
 }
 
 static bool read_tools(reader *in, const parameter *row, json_t *value) {
@@ -158,9 +171,10 @@ static bool read_tools(reader *in, const parameter *row, json_t *value) {
             return fail(in->error, SLUICE_E_UNSUPPORTED,
                         "this server cannot force arguments to follow a schema; leave out \"strict\": true");
     }
-    if (json_array_size(value) && !is_word(json_member(in->body, "tool_choice"), "none"))
-        json_append(&in->request->tools, value, JSON_COMPACT);
-    return true;
+    if (!json_array_size(value) || is_word(json_member(in->body, "tool_choice"), "none"))
+        return true;
+    in->request->tools_bytes = json_tree_bytes(value);
+    return write_part(in, &in->request->tools, value);
 }
 
 static bool read_tool_choice(reader *in, const parameter *row, json_t *value) {
@@ -172,6 +186,10 @@ static bool read_tool_choice(reader *in, const parameter *row, json_t *value) {
 static bool read_variables(reader *in, const parameter *row, json_t *value) {
     if (!json_is_object(value))
         return must_be(in, row, "an object");
+    uint64_t bytes = json_tree_bytes(value);
+    if (!allowance_take(in->memory, bytes, in->error))
+        return false;
+    in->tree_bytes += bytes;
     return json_object_update(in->variables, value) == 0 || fail_memory(in->error);
 }
 
@@ -183,21 +201,18 @@ static bool read_effort(reader *in, const parameter *row, json_t *value) {
     return json_object_update_new(in->variables, variables) == 0 || fail_memory(in->error);
 }
 
-/* Tokenizing can take forty times the text's size, so text that has no hope of fitting is refused first. */
-static uint64_t max_prompt_bytes(const server *owner) {
-    return max_u64(MIB / 2, (uint64_t)owner->info->context * PROMPT_BYTES_PER_TOKEN);
-}
-
 static bool check_prompt_bytes(const server *owner, size_t size, sluice_error *error) {
-    return size <= max_prompt_bytes(owner) ||
+    return size <= longest_useful_text(owner->info->context) ||
            fail(error, SLUICE_E_CONTEXT,
                 "the prompt has %zu bytes, too many for a context of %u tokens; " MAKE_ROOM, size,
                 (unsigned)owner->info->context);
 }
 
-static bool encode_chat(const server *owner, completion_request *request, sluice_error *error) {
+static bool encode_chat(const server *owner, completion_request *request, const allowance *memory,
+                        sluice_error *error) {
     sluice_chat chat = request_chat(request);
-    if (request->messages.size + request->tools.size + request->variables.size > max_prompt_bytes(owner)) {
+    sluice_text_limit_memory(owner->text, allowance_left(memory));
+    if (request->text_bytes > longest_useful_text(owner->info->context)) {
         char *prompt; /* may be far shorter: templates drop old reasoning */
         size_t size;
         if (!sluice_chat_render(owner->text, &chat, &prompt, &size, error))
@@ -206,17 +221,28 @@ static bool encode_chat(const server *owner, completion_request *request, sluice
         if (!check_prompt_bytes(owner, size, error))
             return false;
     }
-    return sluice_chat_encode(owner->text, &chat, &request->prompt.ids, &request->prompt.count, error);
+    return sluice_chat_encode(owner->text, &chat, &request->job.prompt.ids, &request->job.prompt.count,
+                              error);
+}
+
+static bool encode_text(reader *in, const json_t *string) {
+    token_list *prompt = &in->request->job.prompt;
+    in->request->text_bytes = json_string_length(string);
+    sluice_text_limit_memory(in->owner->text, allowance_left(in->memory));
+    return check_prompt_bytes(in->owner, json_string_length(string), in->error) &&
+           sluice_encode(in->owner->text, json_string_value(string), json_string_length(string),
+                         SLUICE_ENCODE_START, &prompt->ids, &prompt->count, in->error) &&
+           allowance_take(in->memory, prompt->count * sizeof *prompt->ids, in->error);
 }
 
 static bool read_prompt(reader *in, const parameter *row, json_t *value) {
-    token_list *prompt = &in->request->prompt;
+    token_list *prompt = &in->request->job.prompt;
     if (json_array_size(value) == 1 && !json_is_number(json_array_get(value, 0)))
         value = json_array_get(value, 0);
     if (json_is_string(value))
-        return check_prompt_bytes(in->owner, json_string_length(value), in->error) &&
-               sluice_encode(in->owner->text, json_string_value(value), json_string_length(value),
-                             SLUICE_ENCODE_START, &prompt->ids, &prompt->count, in->error);
+        return encode_text(in, value);
+    if (!allowance_take(in->memory, json_array_size(value) * sizeof *prompt->ids, in->error))
+        return false;
     *prompt = (token_list){.ids = calloc(json_array_size(value) + 1, sizeof(int32_t)), .parsed = true};
     if (!prompt->ids)
         return fail_memory(in->error);
@@ -235,26 +261,28 @@ static bool read_prompt(reader *in, const parameter *row, json_t *value) {
 static const parameter parameters[] = {
     {"messages", ENDPOINT_CHAT, .read = read_messages},
     {"prompt", ENDPOINT_TEXT, .read = read_prompt},
-    {"stream", ANY_ENDPOINT, read_flag, INTO(stream, 0, 0)},
+    {"n", ANY_ENDPOINT, read_count, INTO(job.choices, 1, MAX_CHOICES)},
+    {"stream", ANY_ENDPOINT, read_flag, INTO(job.stream, 0, 0)},
     {"stream_options", ANY_ENDPOINT, .read = read_stream_options},
-    {"max_tokens", ANY_ENDPOINT, read_limit, INTO(max_tokens, 1, 1e15)},
-    {"max_completion_tokens", ANY_ENDPOINT, read_limit, INTO(max_tokens, 1, 1e15)},
+    {"max_tokens", ANY_ENDPOINT, read_limit, INTO(job.max_tokens, 1, 1e15)},
+    {"max_completion_tokens", ANY_ENDPOINT, read_limit, INTO(job.max_tokens, 1, 1e15)},
     {"stop", ANY_ENDPOINT, .read = read_stop},
-    {"ignore_eos", ANY_ENDPOINT, read_flag, INTO(ignore_stop_ids, 0, 0)},
+    {"ignore_eos", ANY_ENDPOINT, read_flag, INTO(job.ignore_stop_ids, 0, 0)},
 
-    {"temperature", ANY_ENDPOINT, read_real, INTO(sampling.temperature, 0, 2)},
-    {"top_p", ANY_ENDPOINT, read_real, INTO(sampling.top_p, 0, 1)},
-    {"top_k", ANY_ENDPOINT, read_count, INTO(sampling.top_k, -1, INT32_MAX)},
-    {"min_p", ANY_ENDPOINT, read_real, INTO(sampling.min_p, 0, 1)},
-    {"presence_penalty", ANY_ENDPOINT, read_real, INTO(sampling.presence_penalty, -2, 2)},
-    {"frequency_penalty", ANY_ENDPOINT, read_real, INTO(sampling.frequency_penalty, -2, 2)},
-    {"repetition_penalty", ANY_ENDPOINT, read_real, INTO(sampling.repetition_penalty, 0, 10)},
-    {"repeat_penalty", ANY_ENDPOINT, read_real, INTO(sampling.repetition_penalty, 0, 10)},
+    {"temperature", ANY_ENDPOINT, read_real, INTO(job.sampling.temperature, 0, 2)},
+    {"top_p", ANY_ENDPOINT, read_real, INTO(job.sampling.top_p, 0, 1)},
+    {"top_k", ANY_ENDPOINT, read_count, INTO(job.sampling.top_k, -1, INT32_MAX)},
+    {"min_p", ANY_ENDPOINT, read_real, INTO(job.sampling.min_p, 0, 1)},
+    {"presence_penalty", ANY_ENDPOINT, read_real, INTO(job.sampling.presence_penalty, -2, 2)},
+    {"frequency_penalty", ANY_ENDPOINT, read_real, INTO(job.sampling.frequency_penalty, -2, 2)},
+    {"repetition_penalty", ANY_ENDPOINT, read_real, INTO(job.sampling.repetition_penalty, 0, 10)},
+    {"repeat_penalty", ANY_ENDPOINT, read_real, INTO(job.sampling.repetition_penalty, 0, 10)},
     {"seed", ANY_ENDPOINT, .read = read_seed},
     {"logit_bias", ANY_ENDPOINT, .read = read_biases},
-    {"logprobs", ENDPOINT_CHAT, read_flag, INTO(sampling.logprobs, 0, 0)},
-    {"top_logprobs", ENDPOINT_CHAT, read_count, INTO(sampling.top_logprobs, 0, SLUICE_MAX_TOP_LOGPROBS)},
-    {"logprobs", ENDPOINT_TEXT, read_text_logprobs, INTO(sampling.top_logprobs, 0, SLUICE_MAX_TOP_LOGPROBS)},
+    {"logprobs", ENDPOINT_CHAT, read_flag, INTO(job.sampling.logprobs, 0, 0)},
+    {"top_logprobs", ENDPOINT_CHAT, read_count, INTO(job.sampling.top_logprobs, 0, SLUICE_MAX_TOP_LOGPROBS)},
+    {"logprobs", ENDPOINT_TEXT, read_text_logprobs,
+     INTO(job.sampling.top_logprobs, 0, SLUICE_MAX_TOP_LOGPROBS)},
 
     {"tools", ENDPOINT_CHAT, .read = read_tools},
     {"tool_choice", ENDPOINT_CHAT, .read = read_tool_choice},
@@ -262,7 +290,6 @@ static const parameter parameters[] = {
     {"reasoning_effort", ENDPOINT_CHAT, .read = read_effort},
     {"chat_template_kwargs", ENDPOINT_CHAT, .read = read_variables},
 
-    {"n", ANY_ENDPOINT, read_only, .only = "1"},
     {"best_of", ANY_ENDPOINT, read_only, .only = "1"},
     {"echo", ANY_ENDPOINT, read_only, .only = "false"},
     {"suffix", ENDPOINT_TEXT, read_only, .only = "\"\""},
@@ -315,8 +342,7 @@ static bool read_body(reader *in, api_error *error) {
     const char *required = in->request->kind == ENDPOINT_CHAT ? "messages" : "prompt";
     if (!json_require(in->body, required, in->error))
         return blame(error, required);
-    json_append(&in->request->variables, in->variables, JSON_COMPACT);
-    return true;
+    return write_part(in, &in->request->variables, in->variables);
 }
 
 static bool settle_sampling(const server *owner, sluice_sampling *sampling, api_error *error) {
@@ -327,12 +353,12 @@ static bool settle_sampling(const server *owner, sluice_sampling *sampling, api_
     return sluice_sampling_check(sampling, owner->info->vocabulary, &error->cause);
 }
 
-static bool settle_prompt(const server *owner, completion_request *request, api_error *error) {
-    token_list *prompt = &request->prompt;
+static bool settle_prompt(const server *owner, completion_request *request, allowance *memory,
+                          api_error *error) {
+    token_list *prompt = &request->job.prompt;
     sluice_chat chat = request_chat(request);
-    if (request->messages.failed || request->tools.failed || request->variables.failed)
-        return fail_memory(&error->cause);
-    if (chat.messages && !encode_chat(owner, request, &error->cause))
+    if (chat.messages && (!encode_chat(owner, request, memory, &error->cause) ||
+                          !allowance_take(memory, prompt->count * sizeof *prompt->ids, &error->cause)))
         return blame(error, "messages");
     if (prompt->count == 0)
         error_set(&error->cause, SLUICE_E_ARGUMENT, "the prompt is empty");
@@ -347,41 +373,37 @@ static bool settle_prompt(const server *owner, completion_request *request, api_
 
 /* An empty object takes about 200 bytes once parsed, so --max-body alone would not bound memory. */
 static bool check_value_count(const server *owner, const char *body, size_t size, api_error *error) {
-    uint64_t limit = owner->flags->max_body / BODY_BYTES_PER_VALUE + owner->info->context, count = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < size; i++) {
-        if (body[i] == '\\')
-            i++;
-        else if (body[i] == '"')
-            in_string = !in_string;
-        else if (!in_string)
-            count += body[i] == ',' || body[i] == '[' || body[i] == '{';
-    }
-    return count <= limit ||
+    uint64_t limit = owner->flags->max_body / BODY_BYTES_PER_VALUE + owner->info->context;
+    return json_take_census(body, size).values - 1 <= limit ||
            refuse(error, 413, "request_too_large",
                   "the request has more than %.0f JSON values; start the server with a larger --max-body",
                   (double)limit);
 }
 
-bool request_parse(const server *owner, endpoint kind, const char *body, size_t size,
+bool request_parse(const server *owner, endpoint kind, const char *body, size_t size, allowance *memory,
                    completion_request *request, api_error *error) {
     *request = (completion_request){
         .kind = kind,
-        .max_tokens = kind == ENDPOINT_TEXT ? DEFAULT_TEXT_TOKENS : 0,
-        .sampling =
-            sampling_flags_over(&owner->flags->sampling, &sluice_text_describe(owner->text)->sampling),
+        .job = {.choices = 1,
+                .max_tokens = kind == ENDPOINT_TEXT ? DEFAULT_TEXT_TOKENS : 0,
+                .sampling = sampling_flags_over(&owner->flags->sampling,
+                                                &sluice_text_describe(owner->text)->sampling)},
     };
     if (!check_value_count(owner, body, size, error))
         return false;
-    reader in = {.owner = owner, .request = request, .error = &error->cause};
-    in.body = json_parse(body, size, "the request", JSON_PARSE_ALLOW_NUL, in.error);
+    reader in = {.owner = owner, .request = request, .memory = memory, .error = &error->cause};
+    uint64_t left = allowance_left(memory);
+    in.body = json_parse_within(body, size, "the request", JSON_PARSE_ALLOW_NUL, memory, in.error);
+    in.tree_bytes = left - allowance_left(memory);
     bool ok = in.body && read_body(&in, error);
     /* OpenAI's top_p of 0 keeps the best token alone, where the sampler's keeps all. */
-    if (json_member(in.body, "top_p") && request->sampling.top_p == 0)
-        request->sampling.top_k = 1;
+    if (json_member(in.body, "top_p") && request->job.sampling.top_p == 0)
+        request->job.sampling.top_k = 1;
     json_decref(in.variables);
     json_decref(in.body);
-    if (ok && settle_sampling(owner, &request->sampling, error) && settle_prompt(owner, request, error))
+    allowance_give(memory, in.tree_bytes);
+    if (ok && settle_sampling(owner, &request->job.sampling, error) &&
+        settle_prompt(owner, request, memory, error))
         return true;
     if (error->cause.status != SLUICE_E_MEMORY)
         error->status = 400;
@@ -392,16 +414,21 @@ sluice_chat request_chat(const completion_request *request) {
     return (sluice_chat){request->messages.data, request->tools.data, request->variables.data};
 }
 
-void request_drop_chat(completion_request *request) {
+bool request_blame_length(const server *owner, const completion_request *request, api_error *error) {
+    if (check_prompt_bytes(owner, request->text_bytes, &error->cause))
+        return false;
+    error->status = 400;
+    return !blame(error, request->kind == ENDPOINT_CHAT ? "messages" : "prompt");
+}
+
+void request_drop_chat(completion_request *request, allowance *memory) {
+    allowance_give(memory, request->messages.size + request->tools.size + request->variables.size);
     buffer_free(&request->messages);
     buffer_free(&request->tools);
     buffer_free(&request->variables);
 }
 
 void request_free(completion_request *request) {
-    request_drop_chat(request);
-    token_list_free(&request->prompt);
-    free(request->biases);
-    for (size_t i = 0; i < request->stop_string_count; i++)
-        free(request->stop_strings[i]);
+    request_drop_chat(request, NULL);
+    job_request_free(&request->job);
 }

@@ -1,22 +1,28 @@
 /* An OpenAI-compatible server.
  *
- * Each connection has a thread, which checks, parses and tokenizes its request and then waits in a queue.
- * The thread that opened the model takes the jobs one at a time, and never waits for a client.
+ * Each connection has a thread, which checks, parses and tokenizes its request, and hands it over as a job.
+ * The thread that opened the model runs the jobs together, and never waits for a client. Its side knows no
+ * API: it takes a job_request, and gives events.
  *
  *     http.c         the daemon and its routes      guard.c    Host, Origin and API key
  *     deadlines.c    drops clients that stall       status.c   what GET can ask for
- *     completions.c  a request's thread             worker.c   the model's thread
+ *     completions.c  a request's thread             worker.h   the model's thread
  *     request.c      OpenAI's parameters            answer.c   OpenAI's replies and errors
- *     queue.c        all that the threads share     page/      the page at / */
+ *     choice.c       from tokens to events          events.c   events in a buffer
+ *     queue.c        the jobs that threads share    ledger.c   the memory that they share
+ *     page/          the page at / */
 #ifndef TOOLS_SERVER_SERVER_H
 #define TOOLS_SERVER_SERVER_H
 
 #include "base/os.h"
 #include "tools/prompt.h"
 
+/* The first is as many sequences as a pass can take. */
+enum { MAX_PARALLEL = 64, MAX_QUEUE = 512 };
+
 typedef struct {
     const char *host, *api_key, *name;
-    uint32_t port, queue, timeout;
+    uint32_t port, parallel, queue, timeout;
     uint64_t max_body;
     cli_list hosts, origins;
     bool verbose;
@@ -25,6 +31,7 @@ typedef struct {
 } server_flags;
 
 typedef struct job_queue job_queue;
+typedef struct memory_ledger memory_ledger;
 
 /* Constant while the server runs. */
 typedef struct {
@@ -32,11 +39,28 @@ typedef struct {
     const char *name; /* of the model; valid UTF-8 */
     sluice_model *model;
     const sluice_model_info *info;
-    const sluice_text *text;
+    sluice_text *text; /* its limit of memory belongs to the thread that is parsing */
     os_listener listener;
     int64_t started;
     job_queue *queue;
+    memory_ledger *ledger;
 } server;
+
+/* The memory that is set aside for the ledger, and for replies. Together they are 16 times --max-body more
+ * than the model's budget has to spare. */
+static inline uint64_t server_ledger_share(const server_flags *flags) {
+    return 12 * flags->max_body + SPARE_PROGRAM_BYTES / 3 * 2;
+}
+
+static inline uint64_t server_reply_share(const server_flags *flags) {
+    return 4 * flags->max_body + SPARE_PROGRAM_BYTES / 3;
+}
+
+/* What the model must reserve while the ledger and the replies hold so much. */
+static inline uint64_t server_reserve(const server *owner, uint64_t ledger, uint64_t replies) {
+    return sluice_text_measure(owner->text).unbudgeted +
+           saturating_sub(ledger + replies, SPARE_PROGRAM_BYTES);
+}
 
 /* A failure, in the terms of OpenAI's API. */
 typedef struct {

@@ -34,7 +34,7 @@ bool get_model(exchange *call) {
 
 bool get_metrics(exchange *call) {
     server_counters now = queue_counters(call->owner->queue);
-    const sluice_store_stats *store = &now.model.store;
+    const sluice_store_stats *store = &now.model.stats.store;
     const struct {
         const char *name, *help;
         double value;
@@ -45,12 +45,16 @@ bool get_metrics(exchange *call) {
         {"requests_turned_away_total", "Completions refused for a full queue", now.turned_away},
         {"requests_waiting", "Completions in the queue", now.waiting},
         {"requests_running", "Completions being computed", now.running},
+        {"replies_paused", "Replies that wait for their reader or for memory", now.model.paused},
+        {"evictions_total", "Times that a reply gave up its KV cache to make room", now.model.evictions},
+        {"decode_steps_total", "Steps that gave each reply in progress its next tokens",
+         now.model.decode_steps},
         {"prompt_tokens_total", "Tokens of prompts, cached or not", now.prompt_tokens},
         {"cached_tokens_total", "Tokens of prompts that needed no prefill", now.cached_tokens},
         {"completion_tokens_total", "Tokens written", now.completion_tokens},
-        {"prefill_seconds_total", "Time spent on prompts", now.prefill_seconds},
-        {"decode_seconds_total", "Time spent writing", now.decode_seconds},
-        {"disk_wait_seconds_total", "Time spent waiting for experts", now.model.wait_seconds},
+        {"prefill_seconds_total", "Time spent on prompts", now.model.prefill_seconds},
+        {"decode_seconds_total", "Time spent writing", now.model.decode_seconds},
+        {"disk_wait_seconds_total", "Time spent waiting for experts", now.model.stats.wait_seconds},
         {"expert_hits_total", "Experts found in memory", store->hits},
         {"expert_misses_total", "Experts read from disk", store->misses},
         {"read_bytes_total", "Bytes of experts read", store->bytes_read},
@@ -89,15 +93,15 @@ bool get_status(exchange *call) {
     // clang-format off
     return send_json(call, json_pack(
         "{s:s, s:s, s:s, s:s?, s:i, s:i, s:i, s:I, s:o, s:f, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:I}",
-        "model", owner->name, "family", info->family, "kernels", info->kernels, "gpu", now.gpu,
+        "model", owner->name, "family", info->family, "kernels", info->kernels, "gpu", now.model.gpu,
         "layers", (int)info->layers, "experts", (int)info->experts,
         "experts_per_token", (int)info->experts_per_token, "context", (json_int_t)info->context,
         "tiers", describe_tiers(owner),
-        "busy_seconds", now.model.wait_seconds + now.model.expert_seconds + now.model.trunk_seconds,
-        "tokens", (json_int_t)now.model.tokens,
-        "hit_rate", hit_rate(&now.model.store),
-        "hits", (json_int_t)now.model.store.hits, "misses", (json_int_t)now.model.store.misses,
-        "bytes_read", (json_int_t)now.model.store.bytes_read,
+        "busy_seconds", now.model.stats.wait_seconds + now.model.stats.expert_seconds + now.model.stats.trunk_seconds,
+        "tokens", (json_int_t)now.model.stats.tokens,
+        "hit_rate", hit_rate(&now.model.stats.store),
+        "hits", (json_int_t)now.model.stats.store.hits, "misses", (json_int_t)now.model.stats.store.misses,
+        "bytes_read", (json_int_t)now.model.stats.store.bytes_read,
         "memory", (json_int_t)os_resident_bytes(), "budget", (json_int_t)info->ram,
         "requests", (json_int_t)now.waiting + (json_int_t)now.running));
     // clang-format on

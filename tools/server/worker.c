@@ -1,109 +1,170 @@
-/* The model's thread. */
-#include "tools/server/queue.h"
+/* The loop of the model's thread, and a job's beginning and end. */
+#include "tools/server/worker.h"
+
+#include <stdlib.h>
+
+#include "tools/server/ledger.h"
 #include "tools/speed.h"
 
 #define IDLE_NS ((uint64_t)100 * 1000 * 1000)
 #define PUBLISH_SECONDS 0.2
 
-typedef struct {
-    const server *owner;
-    job *running;
-    byte_buffer output;
-    double next_publish;
-    bool stopped; /* by a failure, which is in the job's error */
-} turn;
-
-static void publish_stats(const server *owner) {
-    sluice_stats stats;
-    sluice_model_stats(owner->model, &stats);
-    queue_publish(owner->queue, &stats, owner->info->gpu);
+static void publish(worker *self) {
+    sluice_model_stats(self->owner->model, &self->report.stats);
+    self->report.gpu = self->owner->info->gpu;
+    self->report.paused = self->started_count - room_active_count(self);
+    queue_publish(self->owner->queue, &self->report);
+    self->next_publish = os_seconds() + PUBLISH_SECONDS;
 }
 
-static bool still_wanted(job *running) {
+/* ---- Tasks ---- */
+
+void task_fail(task *work, const sluice_error *cause) {
+    if (!work->job->failure.status)
+        work->job->failure = *cause;
+}
+
+bool task_is_wanted(task *work) {
+    sluice_error *failure = &work->job->failure;
+    if (failure->status)
+        return false;
     if (os_interrupted())
-        return fail(&running->error.cause, SLUICE_E_CANCELLED, "the server is shutting down");
-    return !running->abandoned || fail(&running->error.cause, SLUICE_E_CANCELLED, "the client left");
+        return fail(failure, SLUICE_E_CANCELLED, "the server is shutting down");
+    return !work->job->abandoned || fail(failure, SLUICE_E_CANCELLED, "the client left");
 }
 
-static bool on_progress(void *context, const char *stage, uint64_t done, uint64_t total) {
-    (void)stage;
-    job *running = context;
-    running->prefill_done = done;
-    running->prefill_total = total;
-    return still_wanted(running);
+static task *task_new(const server *owner, job *taken) {
+    const job_request *request = taken->request;
+    task *work = malloc(sizeof *work + request->choices * sizeof *work->lanes);
+    if (!work)
+        return NULL;
+    *work = (task){.job = taken, .lane_count = request->choices};
+    size_t length = request->prompt.count, context = owner->info->context;
+    size_t max_length =
+        request->max_tokens ? min_u64((uint64_t)length + request->max_tokens, context) : context;
+    for (uint32_t i = 0; i < work->lane_count; i++)
+        work->lanes[i] = (lane){work, &taken->choices[i], .length = length, .max_length = max_length,
+                                .stride = UINT32_MAX};
+    return work;
 }
 
-static bool on_token(void *context, const sluice_token *token) {
-    turn *current = context;
-    job *running = current->running;
-    current->stopped =
-        !still_wanted(running) || !answer_add(running->reply, token, &current->output, &running->error.cause);
-    if (current->stopped)
+static void log_task(const worker *self, const task *work) {
+    const job *done = work->job;
+    bool verbose = self->owner->flags->verbose || os_is_terminal(stderr);
+    if (done->failure.status && (verbose || done->failure.status != SLUICE_E_CANCELLED))
+        cli_note("request ended: %s", done->failure.message);
+    if (!done->failure.status && verbose) {
+        sluice_stats during = stats_since(self->owner->model, &work->stats_at_start);
+        note_speed_and_drafts(&done->usage, &during, work->drafts);
+    }
+}
+
+static void finish_task(const worker *self, task **link) {
+    task *work = *link;
+    *link = work->next;
+    log_task(self, work);
+    queue_finish(self->owner->queue, work->job);
+    free(work);
+}
+
+static bool has_lane_other_than(const task *work, lane_state state) {
+    for (uint32_t i = 0; i < work->lane_count; i++)
+        if (work->lanes[i].state != state)
+            return true;
+    return false;
+}
+
+bool worker_tend_queue(worker *self) {
+    task **link = &self->tasks;
+    while (*link) {
+        if (!(*link)->has_started && !has_lane_other_than(*link, LANE_WAITING) && !task_is_wanted(*link))
+            finish_task(self, link);
+        else
+            link = &(*link)->next;
+    }
+    bool has_arrivals = false;
+    for (job *taken; (taken = queue_take(self->owner->queue)); has_arrivals = true) {
+        if ((*link = task_new(self->owner, taken))) {
+            link = &(*link)->next;
+        } else {
+            (void)fail_memory(&taken->failure);
+            queue_finish(self->owner->queue, taken);
+        }
+    }
+    return has_arrivals;
+}
+
+/* Passes on what the tasks have written, and ends those that are over. */
+static void settle_tasks(worker *self) {
+    for (task **link = &self->tasks; *link;) {
+        task *work = *link;
+        bool is_over = !has_lane_other_than(work, LANE_DONE) || !task_is_wanted(work);
+        for (uint32_t i = 0; is_over && i < work->lane_count; i++)
+            lane_end(self, &work->lanes[i]);
+        queue_deliver(self->owner->queue, work->job);
+        work->is_stalled = work->job->is_backed_up;
+        if (is_over) {
+            publish(self);
+            finish_task(self, link);
+        } else {
+            link = &work->next;
+        }
+    }
+}
+
+/* ---- The loop ---- */
+
+/* Lanes whose clients have caught up may bring the active ones past --parallel. The latest then wait. */
+static bool write_tokens(worker *self) {
+    room_make(self);
+    lane *lanes[MAX_PARALLEL];
+    sluice_generation *generations[MAX_PARALLEL];
+    size_t count = 0;
+    for (size_t i = 0; i < self->started_count && count < self->owner->flags->parallel; i++) {
+        lane *one = lanes[count] = self->started[i];
+        if (one->state == LANE_WRITING && lane_is_active(one) && task_is_wanted(one->task))
+            generations[count++] = one->generation;
+    }
+    if (count == 0) {
+        self->decode_debt = 0;
         return false;
-    queue_deliver(current->owner->queue, running, &current->output);
-    if (os_seconds() >= current->next_publish) {
-        publish_stats(current->owner);
-        current->next_publish = os_seconds() + PUBLISH_SECONDS;
     }
-    return !answer_is_complete(running->reply);
+    double start = os_seconds();
+    sluice_generations_step(generations, count, NULL); /* each has a session of its own, so none is refused */
+    double seconds = os_seconds() - start;
+    self->decode_debt -= seconds;
+    self->report.decode_seconds += seconds;
+    self->report.decode_steps++;
+    for (size_t i = 0; i < count; i++)
+        if (sluice_generation_is_done(generations[i]))
+            lane_end(self, lanes[i]);
+    return true;
 }
 
-static bool generate(turn *current, sluice_outcome *outcome) {
-    job *running = current->running;
-    const completion_request *asked = &running->request;
-    sluice_error *error = &running->error.cause;
-    sluice_request request = {
-        .prompt = asked->prompt.ids,
-        .prompt_count = asked->prompt.count,
-        .max_tokens = asked->max_tokens,
-        .sampling = &asked->sampling,
-        .stop_strings = (const char *const *)asked->stop_strings,
-        .stop_string_count = asked->stop_string_count,
-        .ignore_stop_ids = asked->ignore_stop_ids,
-        .monitor = &(sluice_monitor){cli_monitor(CLI_TOKENS)->note, on_progress, running},
-        .on_token = on_token,
-        .context = current,
-    };
-    sluice_session *session =
-        sluice_model_session_for(current->owner->model, request.prompt, request.prompt_count, error);
-    if (!session || !sluice_generate(current->owner->text, session, &request, outcome, error)) {
-        if (error->status == SLUICE_E_CANCELLED)
-            still_wanted(running); /* replaces the error with the reason for cancelling */
-        return false;
-    }
-    return !current->stopped && answer_finish(running->reply, outcome, &current->output, error);
-}
-
-static void run_job(const server *owner, job *running) {
-    turn current = {.owner = owner, .running = running};
-    sluice_outcome outcome = {0};
-    sluice_stats before;
-    sluice_model_stats(owner->model, &before);
-    running->failed = !still_wanted(running) || !generate(&current, &outcome);
-    if (!running->failed)
-        queue_deliver(owner->queue, running, &current.output);
-
-    bool verbose = owner->flags->verbose || os_is_terminal(stderr);
-    if (running->failed && (verbose || running->error.cause.status != SLUICE_E_CANCELLED))
-        cli_note("request ended: %s", running->error.cause.message);
-    if (!running->failed && verbose) {
-        sluice_stats during = stats_since(owner->model, &before);
-        note_speed(&outcome, &during);
-    }
-    publish_stats(owner);
-    queue_finish(owner->queue, running, &outcome);
-    sluice_outcome_free(&outcome);
-    buffer_free(&current.output);
+/* False if there was nothing to do. */
+static bool work_round(worker *self) {
+    worker_tend_queue(self);
+    settle_tasks(self);
+    room_lend(self);
+    room_make(self);
+    bool was_busy = self->decode_debt > 0 || read_piece(self);
+    settle_tasks(self);
+    was_busy |= write_tokens(self);
+    settle_tasks(self);
+    return was_busy;
 }
 
 void server_work(const server *owner) {
+    worker self = {.owner = owner, .piece_rows = (uint32_t)min_u64(FIRST_PIECE_ROWS, owner->info->batch)};
     while (!os_interrupted()) {
-        publish_stats(owner);
-        job *next = queue_take(owner->queue, IDLE_NS);
-        if (next)
-            run_job(owner, next);
+        bool was_busy = work_round(&self);
+        if (!was_busy || os_seconds() >= self.next_publish)
+            publish(&self);
+        if (!was_busy)
+            queue_await_news(owner->queue, IDLE_NS);
     }
     queue_close(owner->queue);
-    for (job *next; (next = queue_take(owner->queue, 0));)
-        run_job(owner, next);
+    ledger_close(owner->ledger);
+    worker_tend_queue(&self);
+    settle_tasks(&self);
 }

@@ -123,7 +123,7 @@ def test_max_tokens_is_limited_to_the_room_left(sluice, model, limit):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
+        ("best_of", 2),
         ("typical_p", 0.5),
         ("response_format", {"type": "json_object"}),
         ("tool_choice", "required"),

@@ -124,7 +124,10 @@ def test_work_stops_when_the_client_leaves_during_prefill(sluice, slow_model, st
 
 
 def test_a_queue_fills_and_its_clients_outwait_the_timeout(sluice, slow_model):
-    with serving(sluice, slow_model, *SLOW, "--queue", 1, "--timeout", 2) as server, contextlib.ExitStack() as first:
+    with (
+        serving(sluice, slow_model, *SLOW, "--parallel", 1, "--queue", 1, "--timeout", 2) as server,
+        contextlib.ExitStack() as first,
+    ):
         stream = first.enter_context(server.start(TEXT, LONG | {"stream": True})).getresponse()
         server.wait_for(requests_running=1)
         with server.start(TEXT, HI) as second:
@@ -136,7 +139,10 @@ def test_a_queue_fills_and_its_clients_outwait_the_timeout(sluice, slow_model):
 
 
 def test_shutting_down_tells_those_who_wait(sluice, slow_model):
-    with serving(sluice, slow_model, *SLOW) as server, server.start(TEXT, LONG | {"stream": True}) as running:
+    with (
+        serving(sluice, slow_model, *SLOW, "--parallel", 1) as server,
+        server.start(TEXT, LONG | {"stream": True}) as running,
+    ):
         server.wait_for(requests_running=1)
         with server.start(TEXT, HI) as waiting:
             server.wait_for(requests_waiting=1)

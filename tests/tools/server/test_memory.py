@@ -1,0 +1,76 @@
+"""The server stays within --ram, whatever its clients send and however slowly they read."""
+
+import contextlib
+import json
+import re
+
+import pytest
+from support import models
+from support.peak import least_budget, serving_within
+from support.reciter import reciter
+from support.serving import CHAT, TEXT, user
+
+HI = {"messages": user("hi"), "max_tokens": 2}
+# Each token comes to 1.5 KiB, so these outgrow what a socket buffers.
+WORDY = {"messages": user("hi"), "logprobs": True, "top_logprobs": 20, "max_tokens": 4000, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def endless(sluice, tmp_path_factory):
+    return reciter(sluice, tmp_path_factory.mktemp("endless"), ["all", " well"], endless=True)
+
+
+@contextlib.contextmanager
+def tightest(sluice, model, *flags):
+    with serving_within(sluice, least_budget(sluice, "serve", model, "--threads", 1, *flags), model, *flags) as server:
+        yield server
+
+
+def test_large_bodies_from_eight_clients(sluice):
+    """One long word takes the tokenizer most."""
+    with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
+        for sizes in ([5] * 8, range(19, 11, -1), range(1, 9)):
+            bodies = [HI | {"messages": user("th" * size * 50_000)} for size in sizes]
+            for status, text in server.together(CHAT, bodies):
+                assert (status, json.loads(text)["error"]["code"]) in {
+                    (400, "context_length_exceeded"),
+                    (429, "queue_full"),
+                }
+        server.json(CHAT, HI | {"metadata": "a" * 1_900_000})
+
+
+def call_with_values(count):
+    """They are inside a string, where only the template's preparation finds them."""
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [{}] * count}, separators=(",", ":"))}}
+    return HI | {"messages": [*user("hi"), {"role": "assistant", "tool_calls": [call]}, *user("and?")]}
+
+
+def test_a_request_gets_the_memory_that_the_expert_cache_can_spare(sluice):
+    model = models.bulky(sluice)
+    with tightest(sluice, model, "--ctx", 256) as server:
+        assert "--ram" in server.error(CHAT, call_with_values(160_000), status=413)["message"]
+        server.json(CHAT, HI)
+    with serving_within(sluice, 112, model, "--ctx", 256, "--io", "direct") as server:
+        server.json(TEXT, {"prompt": list(range(250)), "max_tokens": 1})
+        full = server.metrics()["expert_cache_bytes"]
+        server.json(CHAT, call_with_values(160_000))
+        assert server.metrics()["expert_cache_bytes"] < full
+
+
+def test_slow_readers_pause_only_their_own_replies(sluice, endless):
+    with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(server.stalled(CHAT, WORDY | {"stream": True})) for _ in range(8)]
+        server.wait_for(timeout=60, replies_paused=8)
+        assert server.json(CHAT, HI)["choices"][0]["message"]["content"] == "all well"
+        assert server.metrics()["requests_running"] == 8
+        events = readers[3].getresponse().read().decode()
+        assert "".join(re.findall('"content":"(.*?)"', events)) == "all well" * 2000
+        assert events.endswith("data: [DONE]\n\n")
+
+
+def test_a_whole_reply_is_written_as_it_is_read(sluice, endless):
+    with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
+        bodies = [WORDY | {"max_tokens": count} for count in (100, *[8000] * 6)]
+        responses = [each.getresponse() for each in [stack.enter_context(server.stalled(CHAT, b)) for b in bodies]]
+        choice = json.load(responses[0])["choices"][0]
+        assert [item["token"] for item in choice["logprobs"]["content"]] == ["all", " well"] * 50

@@ -1,0 +1,46 @@
+/* What a client asks of the model, in no API's terms, and turning each reply's tokens into events. */
+#ifndef TOOLS_SERVER_CHOICE_H
+#define TOOLS_SERVER_CHOICE_H
+
+#include "tools/prompt.h"
+#include "tools/server/events.h"
+
+enum { MAX_CHOICES = 128, MAX_STOP_STRINGS = 16 };
+
+typedef struct {
+    token_list prompt;
+    uint32_t choices;    /* replies to write; each has the seed after the last one's */
+    uint32_t max_tokens; /* of each; 0 for the room left */
+    bool stream;         /* if false, the events are kept until the last has come */
+    bool single_tool_call, ignore_stop_ids;
+    sluice_sampling sampling;
+    sluice_logit_bias *biases;
+    char *stop_strings[MAX_STOP_STRINGS];
+    size_t stop_string_count;
+} job_request;
+
+void job_request_free(job_request *request);
+
+/* One of a request's replies. It must not move while it is open. */
+typedef struct {
+    const job_request *request;
+    uint32_t index;
+    byte_buffer *events;
+    sluice_reply *parser; /* NULL unless it replies to a chat */
+    size_t call_count;
+    uint64_t held_bytes; /* the most that the reply so far takes on its way to the client */
+} choice;
+
+/* Starts from the first three members. `chat` is NULL for a plain continuation. */
+bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat, sluice_error *error);
+void choice_close(choice *reply);
+
+bool choice_add(choice *reply, const sluice_token *token, sluice_error *error);
+/* Whether the one tool call that the request allows has been made. */
+bool choice_is_complete(const choice *reply);
+bool choice_finish(choice *reply, sluice_finish finish, sluice_error *error);
+
+/* What `held_bytes` is likely to stay under, for a reply of so many tokens. */
+uint64_t choice_usual_bytes(const job_request *request, size_t tokens);
+
+#endif

@@ -1,0 +1,168 @@
+/* The life of one lane: its session, its generation, and giving both up. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tools/server/worker.h"
+
+/* The last token that was sampled is the next step's to feed. */
+size_t lane_target(const lane *self) {
+    return self->length - (self->generation != NULL);
+}
+
+size_t lane_held(const lane *self) {
+    size_t held = 0;
+    if (self->session)
+        sluice_session_ids(self->session, &held);
+    return held;
+}
+
+uint64_t lane_bytes(const worker *owner, const lane *self) {
+    const job_request *request = self->reply->request;
+    uint64_t usual = choice_usual_bytes(request, self->max_length - request->prompt.count);
+    return sluice_generation_bytes(owner->owner->model, self->max_length) +
+           self->max_length * sizeof *self->ids + max_u64(usual, self->reply->held_bytes);
+}
+
+bool lane_is_active(const lane *self) {
+    return self->state == LANE_READING || (self->state == LANE_WRITING && !self->task->is_stalled);
+}
+
+/* ---- Starting ---- */
+
+static bool borrow_session(worker *owner, lane *self, sluice_error *error) {
+    const token_list *prompt = &self->reply->request->prompt;
+    self->ids = malloc(self->max_length * sizeof *self->ids);
+    if (!self->ids)
+        return fail_memory(error);
+    memcpy(self->ids, prompt->ids, prompt->count * sizeof *self->ids);
+    self->session = sluice_model_borrow_session(owner->owner->model, prompt->ids, prompt->count, error);
+    return self->session != NULL;
+}
+
+static bool open_session(worker *owner, lane *self, sluice_error *error) {
+    return (self->session || borrow_session(owner, self, error)) &&
+           sluice_session_rewind(self->session, self->ids, lane_target(self), error);
+}
+
+static void count_start(const worker *owner, const lane *self) {
+    task *work = self->task;
+    if (work->has_started)
+        return;
+    work->has_started = true;
+    work->job->usage.prompt_count = self->length;
+    work->job->usage.reused_count = lane_held(self);
+    sluice_model_stats(owner->owner->model, &work->stats_at_start);
+    queue_start(owner->owner->queue, work->job);
+}
+
+bool lane_start(worker *owner, lane *self) {
+    if (self->state == LANE_WAITING)
+        owner->started[owner->started_count++] = self;
+    self->state = LANE_READING;
+    self->overtaken = 0;
+    room_make(owner);
+    self->parent = NULL;
+    if (self->state != LANE_READING)
+        return false;
+    sluice_error error;
+    if (task_is_wanted(self->task) && !open_session(owner, self, &error))
+        task_fail(self->task, &error);
+    if (!task_is_wanted(self->task)) {
+        lane_end(owner, self);
+        return false;
+    }
+    count_start(owner, self);
+    return true;
+}
+
+/* ---- Writing ---- */
+
+static bool on_token(void *context, const sluice_token *token) {
+    lane *self = context;
+    self->ids[self->length++] = token->id;
+    sluice_error error;
+    if (!choice_add(self->reply, token, &error))
+        task_fail(self->task, &error);
+    return task_is_wanted(self->task) && !choice_is_complete(self->reply);
+}
+
+static bool begin_generation(const worker *owner, lane *self, sluice_error *error) {
+    const job_request *asked = self->reply->request;
+    sluice_sampling sampling = asked->sampling;
+    sampling.seed += self->reply->index;
+    sluice_request request = {
+        .prompt = asked->prompt.ids,
+        .prompt_count = asked->prompt.count,
+        .max_tokens = asked->max_tokens,
+        .sampling = &sampling,
+        .stop_strings = (const char *const *)asked->stop_strings,
+        .stop_string_count = asked->stop_string_count,
+        .ignore_stop_ids = asked->ignore_stop_ids,
+        .on_token = on_token,
+        .context = self,
+    };
+    self->generation = sluice_generation_begin(owner->owner->text, self->session, &request, error);
+    return self->generation && sluice_generations_step(&self->generation, 1, error);
+}
+
+void lane_begin_writing(worker *owner, lane *self) {
+    sluice_error error;
+    self->state = LANE_WRITING;
+    if (!self->generation && !begin_generation(owner, self, &error))
+        task_fail(self->task, &error);
+    if (!self->generation || sluice_generation_is_done(self->generation))
+        lane_end(owner, self);
+}
+
+/* ---- Stopping ---- */
+
+static void release_session(worker *owner, lane *self) {
+    size_t kept = 0;
+    for (size_t i = 0; i < owner->started_count; i++)
+        if (owner->started[i] != self)
+            owner->started[kept++] = owner->started[i];
+    owner->started_count = kept;
+    sluice_session_give_back(self->session);
+    free(self->ids);
+    self->session = NULL;
+    self->ids = NULL;
+}
+
+/* One that has written nothing leaves its prefix in the pool, where some of it may last. */
+void lane_evict(worker *owner, lane *self) {
+    owner->report.evictions++;
+    self->state = self->generation ? LANE_EVICTED : LANE_WAITING;
+    if (self->generation)
+        sluice_session_clear(self->session);
+    else
+        release_session(owner, self);
+}
+
+static void end_generation(lane *self) {
+    task *work = self->task;
+    sluice_outcome outcome, *usage = &work->job->usage;
+    sluice_draft_stats drafts = sluice_generation_draft_stats(self->generation);
+    work->drafts.drafted += drafts.drafted;
+    work->drafts.accepted += drafts.accepted;
+    sluice_error error;
+    if (!sluice_generation_end(self->generation, &outcome, &error) ||
+        (task_is_wanted(work) && !choice_finish(self->reply, outcome.finish, &error)))
+        task_fail(work, &error);
+    self->generation = NULL;
+    usage->count += outcome.count;
+    usage->decode_seconds =
+        outcome.decode_seconds > usage->decode_seconds ? outcome.decode_seconds : usage->decode_seconds;
+    sluice_outcome_free(&outcome);
+}
+
+void lane_end(worker *owner, lane *self) {
+    if (self->state == LANE_DONE)
+        return;
+    if (self->generation)
+        end_generation(self);
+    if (self->state != LANE_WAITING)
+        release_session(owner, self);
+    if (!self->reply->request->stream)
+        self->task->job->kept_bytes += self->reply->held_bytes;
+    self->state = LANE_DONE;
+}

@@ -1,0 +1,326 @@
+/* Which prompts go into a pass.
+ *
+ * A piece has the prompts with the least left to read, and some of the oldest. It is as small as it can be
+ * while the drive keeps up. A prompt that is alone takes the model's largest passes instead, since each reads
+ * the experts anew, and gives one up when company arrives. */
+#include <stdlib.h>
+
+#include "tools/server/ledger.h"
+#include "tools/server/worker.h"
+
+enum {
+    MIN_PIECE_ROWS = 64,
+    OLDEST_SHARE = 4,   /* the oldest prompt is sure of one part in so many of a piece */
+    MAX_OVERTAKEN = 16, /* after which a lane that waits for memory holds up those behind it */
+    MIN_SHARED = 32,    /* tokens of a common prefix that are worth waiting for */
+    MAX_CANDIDATES = MAX_STARTED + MAX_QUEUE + MAX_PARALLEL,
+};
+
+#define PIECE_SECONDS 0.5
+/* Of a piece's time, what the replies that it held up get before the next. */
+#define DECODE_SHARE 0.25
+
+typedef struct {
+    lane *lane;
+    size_t left;    /* tokens to compute, as far as is known */
+    size_t order;   /* of arrival */
+    bool is_barred; /* it lacked a slot or memory when the piece was begun */
+} candidate;
+
+typedef struct {
+    worker *owner;
+    lane *lanes[MAX_PARALLEL];
+    size_t rows[MAX_PARALLEL], count, total;
+    size_t held_before[MAX_PARALLEL];
+    lane *blocked;  /* the oldest lane, if it waits for memory */
+    bool has_begun; /* a lane needed no pass */
+    bool may_yield, has_yielded;
+} piece;
+
+/* ---- Starting lanes ---- */
+
+static bool has_free_slot(const worker *self) {
+    return room_active_count(self) < self->owner->flags->parallel;
+}
+
+/* Whether another lane is about to compute much of this one's prompt, which it can then fork. */
+static bool is_being_read(const worker *self, const candidate *next) {
+    const token_list *prompt = &next->lane->reply->request->prompt;
+    for (size_t i = 0; i < self->started_count; i++) {
+        const lane *other = self->started[i];
+        if (other->state != LANE_READING)
+            continue;
+        size_t common = 0, most = min_u64(prompt->count, lane_target(other));
+        while (common < most && prompt->ids[common] == other->ids[common])
+            common++;
+        if (other->task == next->lane->task ||
+            common >= max_u64(lane_held(other), prompt->count - next->left) + MIN_SHARED)
+            return true;
+    }
+    return false;
+}
+
+/* The other choices of a request share its prompt while that is all that the session holds. */
+static void begin_writing(worker *self, lane *first) {
+    bool is_fresh = !first->generation;
+    lane_begin_writing(self, first);
+    task *work = first->task;
+    const sluice_session *parent = first->session;
+    for (lane *next = work->lanes; is_fresh && next < work->lanes + work->lane_count; next++) {
+        if (next->state != LANE_WAITING)
+            continue;
+        next->parent = first->state == LANE_WRITING ? parent : NULL;
+        bool starts =
+            !work->is_stalled && has_free_slot(self) && room_admits(self, next) && lane_start(self, next);
+        next->parent = NULL;
+        if (!starts || lane_held(next) < lane_target(next))
+            return;
+        lane_begin_writing(self, next);
+    }
+}
+
+static bool try_start(piece *plan, const candidate *next) {
+    worker *self = plan->owner;
+    lane *one = next->lane, *blocked = one->state == LANE_WAITING ? plan->blocked : NULL;
+    if (!has_free_slot(self) || (blocked && blocked->overtaken >= MAX_OVERTAKEN) ||
+        (one->state == LANE_WAITING && is_being_read(self, next)))
+        return false;
+    if (next->is_barred || !room_admits(self, one)) {
+        plan->blocked = next->order == 0 ? one : plan->blocked;
+        return false;
+    }
+    if (blocked)
+        blocked->overtaken++;
+    return lane_start(self, one);
+}
+
+/* ---- Filling a piece ---- */
+
+/* Gives the lane up to `most` more rows, starting it if need be. */
+static void offer_rows(piece *plan, const candidate *next, size_t most) {
+    lane *one = next->lane;
+    bool is_waiting = one->state == LANE_WAITING || one->state == LANE_EVICTED;
+    if (most == 0 || (is_waiting ? !try_start(plan, next) : one->state != LANE_READING))
+        return;
+    size_t left = lane_target(one) - lane_held(one), place = 0;
+    while (place < plan->count && plan->lanes[place] != one)
+        place++;
+    if (left == 0) {
+        begin_writing(plan->owner, one);
+        plan->has_begun = true;
+    } else if (place < MAX_PARALLEL) {
+        size_t rows = min_u64(most, saturating_sub(left, plan->rows[place]));
+        plan->lanes[place] = one;
+        plan->count += place == plan->count;
+        plan->rows[place] += rows;
+        plan->total += rows;
+    }
+}
+
+/* Finding what can be reused takes time, so it is left out for a lane that cannot start anyway. */
+static candidate assess(const worker *self, lane *one, size_t order) {
+    const token_list *prompt = &one->reply->request->prompt;
+    candidate found = {one, lane_target(one) - lane_held(one), order,
+                       .is_barred =
+                           one->state != LANE_READING && !(has_free_slot(self) && room_admits(self, one))};
+    if (one->state == LANE_WAITING && !found.is_barred)
+        found.left -= sluice_model_reusable(self->owner->model, prompt->ids, prompt->count);
+    return found;
+}
+
+/* Of the lanes that a task has waiting, only the first. */
+static size_t list_candidates(const worker *self, candidate *list) {
+    size_t count = 0;
+    for (task *work = self->tasks; work; work = work->next) {
+        bool has_waiting = false;
+        for (lane *one = work->lanes; one < work->lanes + work->lane_count; one++) {
+            bool may_start = one->state == LANE_EVICTED || (one->state == LANE_WAITING && !has_waiting);
+            has_waiting |= one->state == LANE_WAITING;
+            if (task_is_wanted(work) && (one->state == LANE_READING || (may_start && !work->is_stalled))) {
+                list[count] = assess(self, one, count);
+                count++;
+            }
+        }
+    }
+    return count;
+}
+
+static int compare_candidates(const void *first, const void *second) {
+    const candidate *a = first, *b = second;
+    return a->left != b->left ? (a->left < b->left ? -1 : 1) : (a->order > b->order) - (a->order < b->order);
+}
+
+/* Equal passes, as few as its stride allows. */
+static void widen_lone_pass(piece *plan) {
+    lane *one = plan->lanes[0];
+    size_t left = lane_target(one) - lane_held(one);
+    size_t rows = ceil_div(left, ceil_div(left, min_u64(one->stride, plan->owner->owner->info->batch)));
+    plan->may_yield = rows > plan->total && !one->must_finish;
+    plan->total = plan->rows[0] = max_u64(rows, plan->total);
+}
+
+/* Starting one lane may have evicted another. */
+static void drop_evicted(piece *plan) {
+    size_t kept = plan->total = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        lane *one = plan->lanes[i];
+        if (one->state != LANE_READING)
+            continue;
+        plan->lanes[kept] = one;
+        plan->rows[kept] = min_u64(plan->rows[i], lane_target(one) - lane_held(one));
+        plan->total += plan->rows[kept++];
+    }
+    for (size_t i = kept; i < plan->count; i++)
+        plan->rows[i] = 0;
+    plan->count = kept;
+}
+
+/* Others may be waiting for a slot, for memory or for this very prompt, but not for rows. */
+static bool is_alone(const piece *plan, const candidate *list, size_t count) {
+    const worker *self = plan->owner;
+    if (plan->count != 1 || room_active_count(self) != 1)
+        return false;
+    for (const candidate *other = list; other < list + count && has_free_slot(self); other++)
+        if (other->lane != plan->lanes[0] && other->lane->state != LANE_DONE && !is_being_read(self, other) &&
+            room_admits(self, other->lane))
+            return false;
+    return true;
+}
+
+/* Prompts of a few tokens do not even wait for a piece of a long one, but at most every other time. */
+static bool fill_with_short(piece *plan, const candidate *list, size_t count) {
+    worker *self = plan->owner;
+    bool may_skip =
+        !self->skipped_long && list[0].lane->state == LANE_READING && list[0].left > MIN_PIECE_ROWS;
+    for (size_t i = 1; may_skip && i < count; i++)
+        if (plan->total + list[i].left <= MIN_PIECE_ROWS)
+            offer_rows(plan, &list[i], MIN_PIECE_ROWS - plan->total);
+    drop_evicted(plan);
+    return self->skipped_long = plan->count > 0;
+}
+
+static void fill(piece *plan) {
+    worker *self = plan->owner;
+    candidate list[MAX_CANDIDATES];
+    size_t count = list_candidates(self, list), size = min_u64(self->piece_rows, self->owner->info->batch);
+    if (count == 0 || fill_with_short(plan, list, count))
+        return;
+    offer_rows(plan, &list[0], max_u64(size / OLDEST_SHARE, 1));
+    qsort(list, count, sizeof *list, compare_candidates);
+    for (size_t i = 0; i < count; i++)
+        offer_rows(plan, &list[i], size - plan->total);
+    drop_evicted(plan);
+    if (is_alone(plan, list, count))
+        widen_lone_pass(plan);
+}
+
+/* ---- Running it ---- */
+
+static bool should_yield(piece *plan, uint64_t done, uint64_t total) {
+    worker *self = plan->owner;
+    uint64_t least, most;
+    bool has_company = (worker_tend_queue(self) && self->owner->flags->parallel > 1) ||
+                       ledger_wants_loan(self->owner->ledger, &least, &most);
+    return plan->may_yield && has_company && total - done > max_u64(self->piece_rows, total / 4);
+}
+
+static bool on_progress(void *context, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage;
+    piece *plan = context;
+    bool is_wanted = false;
+    for (size_t i = 0; i < plan->count; i++) {
+        const lane *one = plan->lanes[i];
+        job *read = one->task->job;
+        size_t reused = min_u64(read->usage.reused_count, plan->held_before[i]);
+        read->prefill_total = lane_target(one) - reused;
+        read->prefill_done = plan->held_before[i] - reused + (total ? plan->rows[i] * done / total : 0);
+        is_wanted |= task_is_wanted(one->task);
+    }
+    plan->has_yielded |= should_yield(plan, done, total);
+    return is_wanted && !plan->has_yielded;
+}
+
+static bool feed(piece *plan, sluice_error *error) {
+    sluice_feed feeds[MAX_PARALLEL];
+    for (size_t i = 0; i < plan->count; i++) {
+        const lane *one = plan->lanes[i];
+        plan->held_before[i] = lane_held(one);
+        feeds[i] = (sluice_feed){one->session, one->ids + plan->held_before[i], .count = plan->rows[i]};
+    }
+    sluice_monitor monitor = {cli_monitor(CLI_TOKENS)->note, on_progress, plan};
+    return sluice_sessions_feed(feeds, plan->count, SLUICE_PHASE_PREFILL, &monitor, error);
+}
+
+/* A pass that failed does not say whose fault it was, so each lane tries its part alone. */
+static void find_fault(const piece *shared, const sluice_error *cause) {
+    for (size_t i = 0; i < shared->count; i++) {
+        lane *one = shared->lanes[i];
+        size_t rows = saturating_sub(shared->held_before[i] + shared->rows[i], lane_held(one));
+        piece alone = {shared->owner, {one}, {rows}, .count = 1, .total = rows};
+        sluice_error error = *cause;
+        if (rows && task_is_wanted(one->task) && (shared->count == 1 || !feed(&alone, &error)) &&
+            task_is_wanted(one->task))
+            task_fail(one->task, &error);
+    }
+}
+
+/* Its passes start small again, and double. A recurrent state may have had no checkpoint near to go back to.
+ */
+static void note_yield(const piece *plan) {
+    lane *one = plan->lanes[0];
+    one->stride = plan->owner->piece_rows;
+    one->must_finish = lane_held(one) + MIN_SHARED < plan->held_before[0];
+}
+
+/* A larger piece costs little more while its time goes to the drive. */
+static void adapt_size(worker *self, size_t rows, double seconds, double waited) {
+    if (rows != self->piece_rows)
+        return;
+    if (seconds < PIECE_SECONDS / 2 || waited > seconds / 4)
+        self->piece_rows = (uint32_t)min_u64(2 * rows, self->owner->info->batch);
+    else if (seconds > PIECE_SECONDS && waited < seconds / 16)
+        self->piece_rows = (uint32_t)max_u64(rows / 2, MIN_PIECE_ROWS);
+}
+
+static double seconds_waited(const worker *self) {
+    sluice_stats stats;
+    sluice_model_stats(self->owner->model, &stats);
+    return stats.wait_seconds;
+}
+
+static void run(piece *plan) {
+    worker *self = plan->owner;
+    double start = os_seconds(), waited = seconds_waited(self);
+    sluice_error error;
+    bool ok = feed(plan, &error);
+    if (plan->has_yielded)
+        note_yield(plan);
+    else if (!ok)
+        find_fault(plan, &error);
+    double seconds = os_seconds() - start;
+    if (ok)
+        adapt_size(self, plan->total, seconds, seconds_waited(self) - waited);
+    self->report.prefill_seconds += seconds;
+    for (size_t i = 0; i < self->started_count; i++)
+        if (self->started[i]->state == LANE_WRITING && lane_is_active(self->started[i]))
+            self->decode_debt = DECODE_SHARE * seconds;
+    for (size_t i = 0; i < plan->count; i++) {
+        lane *one = plan->lanes[i];
+        one->task->job->usage.prefill_seconds += one->generation || one->reply->index ? 0 : seconds;
+        one->stride = ok && plan->count == 1 ? (uint32_t)max_u64(one->stride, 2 * plan->total) : one->stride;
+    }
+}
+
+bool read_piece(worker *self) {
+    piece plan = {.owner = self};
+    fill(&plan);
+    if (plan.count == 0)
+        return plan.has_begun;
+    run(&plan);
+    for (size_t i = 0; i < plan.count; i++) {
+        lane *one = plan.lanes[i];
+        if (one->state == LANE_READING && lane_held(one) == lane_target(one) && task_is_wanted(one->task))
+            begin_writing(self, one);
+    }
+    return true;
+}

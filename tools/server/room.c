@@ -1,0 +1,176 @@
+/* Which lanes fit in memory.
+ *
+ * A lane starts if its prompt fits, with no promise that its reply will. When the lanes outgrow the budget,
+ * some are evicted, and compute their tokens again later. So that this always ends, a lane also needs room
+ * for the longest to finish while all the others are evicted. */
+#include "tools/server/ledger.h"
+#include "tools/server/worker.h"
+
+/* A lane starts with room for so many tokens more, and for a pass of so many rows. */
+enum { SPARE_TOKENS = 256, SPARE_ROWS = FIRST_PIECE_ROWS };
+
+size_t room_active_count(const worker *self) {
+    size_t count = 0;
+    for (size_t i = 0; i < self->started_count; i++)
+        count += lane_is_active(self->started[i]);
+    return count;
+}
+
+/* ---- What the server holds beside the sessions ---- */
+
+static uint64_t kept_bytes(const worker *self) {
+    uint64_t bytes = queue_counters(self->owner->queue).kept_bytes;
+    for (const task *work = self->tasks; work; work = work->next)
+        bytes += work->job->kept_bytes;
+    return bytes;
+}
+
+static uint64_t reply_bytes(const worker *self) {
+    uint64_t bytes = kept_bytes(self);
+    for (size_t i = 0; i < self->started_count; i++)
+        bytes += lane_bytes(self, self->started[i]);
+    return bytes;
+}
+
+/* The model's budget has one generation in it already. */
+static uint64_t beyond_budget(const worker *self, uint64_t replies) {
+    return saturating_sub(replies, sluice_generation_bytes(self->owner->model, 0));
+}
+
+static uint64_t to_reserve(const worker *self, uint64_t replies) {
+    return server_reserve(self->owner, ledger_capacity(self->owner->ledger), beyond_budget(self, replies));
+}
+
+/* ---- Plans ---- */
+
+typedef struct {
+    sluice_growth lanes[MAX_STARTED + 1];
+    size_t count;
+} growth_plan;
+
+static size_t next_length(const lane *one) {
+    if (one->state == LANE_READING)
+        return lane_target(one);
+    return one->state == LANE_WRITING ? lane_held(one) + lane_is_active(one) : 0;
+}
+
+static void plan_next_step(const worker *self, growth_plan *plan) {
+    for (plan->count = 0; plan->count < self->started_count; plan->count++) {
+        const lane *one = self->started[plan->count];
+        plan->lanes[plan->count] =
+            (sluice_growth){one->session ? one->session : one->parent, next_length(one)};
+    }
+}
+
+static bool fits(const worker *self, const growth_plan *plan, uint32_t rows, uint64_t reserved) {
+    return sluice_model_fits(self->owner->model, plan->lanes, plan->count, rows, reserved);
+}
+
+static size_t longest_length(const worker *self) {
+    size_t longest = 0;
+    for (size_t i = 0; i < self->started_count; i++)
+        longest = max_u64(longest, self->started[i]->max_length);
+    return longest;
+}
+
+/* Whether one of so many sessions can reach that length while the others are empty. */
+static bool one_can_finish(const worker *self, size_t sessions, size_t length, uint64_t reserved) {
+    growth_plan plan = {.lanes[0].length = length, .count = max_u64(sessions, 1)};
+    return fits(self, &plan, 1, reserved);
+}
+
+/* ---- Starting ---- */
+
+static bool fits_beside_active(const worker *self, const lane *candidate, uint64_t reserved) {
+    growth_plan plan;
+    plan_next_step(self, &plan);
+    sluice_growth *own = &plan.lanes[plan.count];
+    for (size_t i = 0; i < self->started_count; i++) {
+        const lane *one = self->started[i];
+        own = one == candidate ? &plan.lanes[i] : own;
+        plan.lanes[i].length = lane_is_active(one) ? min_u64(one->length + SPARE_TOKENS, one->max_length) : 0;
+    }
+    plan.count += candidate->state == LANE_WAITING;
+    *own =
+        (sluice_growth){candidate->parent, min_u64(candidate->length + SPARE_TOKENS, candidate->max_length)};
+    /* A prompt that is short, or there already, needs no large pass. */
+    size_t rows = candidate->parent ? 1 : min_u64(lane_target(candidate), SPARE_ROWS);
+    return fits(self, &plan, (uint32_t)rows, reserved);
+}
+
+bool room_admits(const worker *self, const lane *candidate) {
+    bool is_idle = room_active_count(self) == 0;
+    if (candidate->state == LANE_EVICTED)
+        return is_idle || fits_beside_active(self, candidate, to_reserve(self, reply_bytes(self)));
+    if (self->started_count == MAX_STARTED)
+        return false;
+    /* Waiting would free nothing. */
+    if (self->started_count == 0 && queue_counters(self->owner->queue).kept_bytes == 0)
+        return true;
+    uint64_t reserved = to_reserve(self, reply_bytes(self) + lane_bytes(self, candidate));
+    return one_can_finish(self, self->started_count + 1, max_u64(longest_length(self), candidate->max_length),
+                          reserved) &&
+           (is_idle || fits_beside_active(self, candidate, reserved));
+}
+
+/* ---- Growing ---- */
+
+/* One whose client is not reading anyway, or else the last to have started. Never the only active one. */
+static lane *choose_victim(const worker *self) {
+    lane *youngest = NULL;
+    for (size_t i = self->started_count; i-- > 0;) {
+        lane *one = self->started[i];
+        if (one->state == LANE_WRITING && !lane_is_active(one))
+            return one;
+        if (!youngest && lane_is_active(one))
+            youngest = one;
+    }
+    return room_active_count(self) > 1 ? youngest : NULL;
+}
+
+static void fail_largest(const worker *self, const sluice_error *cause) {
+    const lane *largest = NULL;
+    for (size_t i = 0; i < self->started_count; i++)
+        if (!largest || lane_bytes(self, self->started[i]) > lane_bytes(self, largest))
+            largest = self->started[i];
+    sluice_error error;
+    error_set(&error, cause->status, "the reply cannot be kept; stream it or lower max_tokens, since %s",
+              cause->message);
+    if (largest)
+        task_fail(largest->task, &error);
+}
+
+void room_make(worker *self) {
+    growth_plan plan;
+    for (lane *victim; (victim = choose_victim(self)); lane_evict(self, victim)) {
+        plan_next_step(self, &plan);
+        if (fits(self, &plan, 1, to_reserve(self, reply_bytes(self))))
+            break;
+    }
+    sluice_error error;
+    if (!sluice_model_reserve(self->owner->model, to_reserve(self, reply_bytes(self)), &error))
+        fail_largest(self, &error);
+}
+
+/* ---- Loans ---- */
+
+/* A job may keep its loan while it waits, so the loan must leave room for any job to run. */
+static bool can_lend(const worker *self, uint64_t bytes) {
+    const server *owner = self->owner;
+    uint64_t replies = beyond_budget(self, reply_bytes(self)),
+             capacity = ledger_capacity(owner->ledger) + bytes;
+    uint64_t at_most = server_reserve(owner, capacity, max_u64(replies, server_reply_share(owner->flags)));
+    growth_plan plan;
+    plan_next_step(self, &plan);
+    uint64_t reserved = server_reserve(owner, capacity, replies);
+    return one_can_finish(self, self->started_count, owner->info->context, at_most) &&
+           fits(self, &plan, 1, reserved) && sluice_model_reserve(owner->model, reserved, NULL);
+}
+
+void room_lend(worker *self) {
+    for (uint64_t least, bytes; ledger_wants_loan(self->owner->ledger, &least, &bytes);) {
+        while (bytes && !can_lend(self, bytes))
+            bytes = bytes > least ? max_u64(least, bytes / 2) : 0;
+        ledger_lend(self->owner->ledger, bytes);
+    }
+}

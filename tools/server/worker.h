@@ -1,0 +1,110 @@
+/* The model's thread. It gives each reply a lane, and runs the lanes together: a piece of their prompts in
+ * one pass, and then a token of each reply in the next.
+ *
+ *     worker.c  the loop, and a job's beginning and end     lane.c  the life of one lane
+ *     pieces.c  which prompts go into a pass                room.c  which lanes fit in memory */
+#ifndef TOOLS_SERVER_WORKER_H
+#define TOOLS_SERVER_WORKER_H
+
+#include "tools/server/queue.h"
+
+/* Lanes that have a session: those that run, and those that are paused. */
+enum { MAX_STARTED = 4 * MAX_PARALLEL };
+
+typedef enum {
+    LANE_WAITING, /* it has no session */
+    LANE_READING, /* its session lacks some of `ids` */
+    LANE_WRITING,
+    LANE_EVICTED, /* its session was emptied to make room, and will read the reply so far with the prompt */
+    LANE_DONE,
+} lane_state;
+
+typedef struct task task;
+
+typedef struct lane {
+    task *task;
+    choice *reply;
+    lane_state state;
+    sluice_session *session;
+    sluice_generation *generation; /* from the end of its prompt */
+    int32_t *ids;                  /* the prompt and the reply so far, while it has a session */
+    size_t length, max_length;
+
+    const sluice_session *parent; /* that it is about to be forked from, or NULL */
+    uint32_t overtaken;           /* by later lanes, while it waited for memory */
+    uint32_t stride;              /* the most rows that it may have in a pass of its own */
+    bool must_finish;             /* a pass that it gave up cost it more than that pass */
+} lane;
+
+/* A job, as this thread sees it. */
+struct task {
+    task *next;
+    job *job;
+    bool is_stalled; /* its client was behind when this round began */
+    bool has_started;
+    sluice_stats stats_at_start;
+    sluice_draft_stats drafts;
+    uint32_t lane_count;
+    lane lanes[];
+};
+
+typedef struct {
+    const server *owner;
+    task *tasks;                /* in order of arrival */
+    lane *started[MAX_STARTED]; /* in the order in which they began */
+    size_t started_count;
+    uint32_t piece_rows;
+    bool skipped_long;  /* in the last piece */
+    double decode_debt; /* seconds that the replies in progress may take before the next piece */
+    double next_publish;
+    model_report report;
+} worker;
+
+/* ---- worker.c ---- */
+
+/* Takes in new jobs, and ends those that were left before they began. It does not use the model, so it may be
+ * called during a pass. True if any arrived. */
+bool worker_tend_queue(worker *self);
+/* False once the task has failed, or its client has left, or the server is shutting down. */
+bool task_is_wanted(task *work);
+/* Keeps the first cause. Its lanes end in the next round. */
+void task_fail(task *work, const sluice_error *cause);
+
+/* ---- lane.c ---- */
+
+/* The tokens that its session must hold before it can write. */
+size_t lane_target(const lane *self);
+size_t lane_held(const lane *self);
+/* What it takes beside its session. */
+uint64_t lane_bytes(const worker *owner, const lane *self);
+/* Whether it takes part in passes, and so counts towards --parallel. */
+bool lane_is_active(const lane *self);
+
+/* Takes a lane that waits or was evicted to LANE_READING, making room for it. False if its task has failed.
+ */
+bool lane_start(worker *owner, lane *self);
+/* For one whose session has reached its target. The first token needs no pass, and is written at once. */
+void lane_begin_writing(worker *owner, lane *self);
+/* Frees the memory of its tokens. */
+void lane_evict(worker *owner, lane *self);
+/* From any state. */
+void lane_end(worker *owner, lane *self);
+
+/* ---- room.c ---- */
+
+size_t room_active_count(const worker *self);
+/* Whether a lane that waits or was evicted may start, if need be in place of those that are stalled. */
+bool room_admits(const worker *self, const lane *candidate);
+/* Evicts lanes until the others can take their next step, and reserves what the server holds. */
+void room_make(worker *self);
+/* Answers the connections that ask for memory. */
+void room_lend(worker *self);
+
+/* ---- pieces.c ---- */
+
+enum { FIRST_PIECE_ROWS = 256 };
+
+/* Starts the lanes that it can, and reads a piece of their prompts. False if there was nothing to do. */
+bool read_piece(worker *self);
+
+#endif
