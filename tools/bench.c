@@ -14,9 +14,12 @@
 #define PROGRAM_BYTES (32 * MIB)
 #define MEMORY_TEST_BYTES (256 * MIB + PROGRAM_BYTES)
 
+/* As many as one pass can take. */
+enum { MAX_SEQUENCES = 64 };
+
 typedef struct {
     const char *path;
-    uint32_t prefill, decode, depth, repetitions;
+    uint32_t prefill, decode, depth, repetitions, parallel;
     uint64_t seed;
     bool warm_up, limits, json;
     float routing;
@@ -31,6 +34,8 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, depth), "-d, --depth N", "tokens in the context before each phase, not timed"},
     {CLI_RANGE(settings, repetitions, 1, 0), "-r, --repetitions N",
      "of each phase, on new tokens (default: 1)"},
+    {CLI_RANGE(settings, parallel, 1, MAX_SEQUENCES), "--parallel N",
+     "sequences that share each pass; the rates are their totals (default: 1)"},
     {CLI_FIELD(settings, warm_up), "--warmup", "run each phase once before timing it"},
     {CLI_FIELD(settings, seed), "--seed S", "of the random tokens"},
     {CLI_FIELD(settings, json), "--json", "print the result as JSON"},
@@ -42,16 +47,18 @@ static const cli_option options[] = {
 /* Sums over the repetitions. */
 typedef struct {
     const char *name;
-    uint32_t length, step; /* tokens in a repetition, and in a call */
-    double tokens, seconds, rates, rate_squares;
+    uint32_t length, step; /* tokens of each sequence in a repetition, and in a call */
+    double repetitions, tokens, seconds, rates, rate_squares;
     double wait_seconds, expert_seconds, trunk_seconds;
     sluice_store_stats store;
 } phase;
 
 typedef struct {
-    sluice_session *session;
+    sluice_session *sessions[MAX_SEQUENCES];
+    uint32_t sequences;
     random_state generator;
-    int32_t *ids; /* the --depth tokens, then those that are timed */
+    int32_t *ids; /* [sequences, longest]: the --depth tokens, then those that are timed */
+    uint64_t longest;
     phase prefill, decode;
     /* Copies, which stay valid after the model is closed. */
     sluice_model_info info;
@@ -64,14 +71,20 @@ static uint64_t longest_sequence(const settings *given) {
     return given->depth + max_u64(given->prefill, given->decode);
 }
 
-static void draw_tokens(benchmark *work, size_t first, size_t count) {
-    for (size_t i = first; i < first + count; i++)
-        work->ids[i] = (int32_t)random_below(&work->generator, work->info.vocabulary);
+static int32_t *ids_of(const benchmark *work, uint32_t sequence) {
+    return work->ids + sequence * work->longest;
 }
 
-static void add_repetition(phase *sums, double seconds, const sluice_stats *during) {
-    double rate = ratio(sums->length, seconds);
-    sums->tokens += sums->length;
+static void draw_tokens(benchmark *work, size_t first, size_t count) {
+    for (uint32_t sequence = 0; sequence < work->sequences; sequence++)
+        for (size_t i = first; i < first + count; i++)
+            ids_of(work, sequence)[i] = (int32_t)random_below(&work->generator, work->info.vocabulary);
+}
+
+static void add_repetition(phase *sums, double tokens, double seconds, const sluice_stats *during) {
+    double rate = ratio(tokens, seconds);
+    sums->repetitions++;
+    sums->tokens += tokens;
     sums->seconds += seconds;
     sums->rates += rate;
     sums->rate_squares += rate * rate;
@@ -87,26 +100,45 @@ static void add_repetition(phase *sums, double seconds, const sluice_stats *duri
     sums->store.busy_seconds += during->store.busy_seconds;
 }
 
+static bool go_to_depth(const benchmark *work, uint32_t depth, sluice_error *error) {
+    for (uint32_t i = 0; i < work->sequences; i++) {
+        if (depth == 0)
+            sluice_session_clear(work->sessions[i]);
+        else if (!sluice_session_prefill(work->sessions[i], ids_of(work, i), depth, NULL,
+                                         cli_monitor(CLI_TOKENS), error))
+            return false;
+    }
+    return true;
+}
+
+static bool feed_all(const benchmark *work, size_t first, uint32_t count, const sluice_monitor *monitor,
+                     sluice_error *error) {
+    if (work->sequences == 1)
+        return sluice_session_feed(work->sessions[0], work->ids + first, count, NULL, monitor, error);
+    sluice_feed feeds[MAX_SEQUENCES];
+    for (uint32_t i = 0; i < work->sequences; i++)
+        feeds[i] = (sluice_feed){work->sessions[i], ids_of(work, i) + first, .count = count};
+    return sluice_sessions_feed(feeds, work->sequences,
+                                count == 1 ? SLUICE_PHASE_DECODE : SLUICE_PHASE_PREFILL, monitor, error);
+}
+
 static bool repeat_once(benchmark *work, uint32_t depth, phase *sums, sluice_error *error) {
-    if (depth == 0)
-        sluice_session_clear(work->session);
-    else if (!sluice_session_prefill(work->session, work->ids, depth, NULL, cli_monitor(CLI_TOKENS), error))
+    if (!go_to_depth(work, depth, error))
         return false;
     draw_tokens(work, depth, sums->length);
 
-    const sluice_model *model = sluice_session_model(work->session);
-    overall_progress progress = {sums->name, 0, sums->length};
+    const sluice_model *model = sluice_session_model(work->sessions[0]);
+    overall_progress progress = {sums->name, 0, (uint64_t)sums->length * work->sequences};
     sluice_monitor monitor = overall_monitor(&progress);
     sluice_stats before;
     sluice_model_stats(model, &before);
     double start = os_seconds();
-    for (; progress.done < sums->length; progress.done += sums->step)
-        if (!sluice_session_feed(work->session, work->ids + depth + progress.done, sums->step, NULL, &monitor,
-                                 error))
+    for (; progress.done < progress.total; progress.done += (uint64_t)sums->step * work->sequences)
+        if (!feed_all(work, depth + progress.done / work->sequences, sums->step, &monitor, error))
             return false;
     double seconds = os_seconds() - start;
     sluice_stats during = stats_since(model, &before);
-    add_repetition(sums, seconds, &during);
+    add_repetition(sums, (double)progress.total, seconds, &during);
     return true;
 }
 
@@ -120,29 +152,38 @@ static bool time_phase(const settings *given, benchmark *work, phase *sums, slui
     return ok;
 }
 
+static bool open_sessions(sluice_model *model, benchmark *work, sluice_error *error) {
+    for (uint32_t i = 0; i < work->sequences; i++) {
+        if (!(work->sessions[i] = sluice_session_new(model, error)))
+            return false;
+        sluice_session_defer_logits(work->sessions[i], true);
+    }
+    return true;
+}
+
 static bool time_model(const settings *given, sluice_model *model, benchmark *work, sluice_error *error) {
     const sluice_model_info *info = sluice_model_describe(model);
     work->info = *info;
     snprintf(work->family, sizeof work->family, "%s", info->family);
     snprintf(work->kernels, sizeof work->kernels, "%s", info->kernels);
     snprintf(work->gpu, sizeof work->gpu, "%s", info->gpu ? info->gpu : "");
-    uint64_t longest = longest_sequence(given);
+    uint64_t longest = work->longest = longest_sequence(given);
     if (longest > info->context)
         return fail(error, SLUICE_E_CONTEXT,
                     "%.0f tokens do not fit in a context of %u; lower -p, -n or --depth, or raise --ctx",
                     (double)longest, (unsigned)info->context);
-    work->ids = malloc(longest * sizeof *work->ids);
+    work->ids = malloc(work->sequences * longest * sizeof *work->ids);
     if (!work->ids)
         return fail_memory(error);
     draw_tokens(work, 0, given->depth);
-    work->session = sluice_session_new(model, error);
-    if (work->session)
-        sluice_session_defer_logits(work->session, true);
-    bool ok = work->session && time_phase(given, work, &work->prefill, error) &&
+    bool ok = open_sessions(model, work, error) && time_phase(given, work, &work->prefill, error) &&
               time_phase(given, work, &work->decode, error);
     sluice_model_stats(model, &work->at_end);
-    sluice_session_free(work->session);
+    for (uint32_t i = 0; i < work->sequences; i++)
+        sluice_session_free(work->sessions[i]);
     free(work->ids);
+    if (!ok && error->status == SLUICE_E_MEMORY && work->sequences > 1)
+        error_prefix(error, "--parallel %u", (unsigned)work->sequences);
     return ok;
 }
 
@@ -159,7 +200,7 @@ static void measure_limits(const settings *given, benchmark *work) {
     if (misses && bytes && reads_reach_the_drive(work) &&
         !sluice_measure_disk(given->path, bytes / misses, &work->disk_limit, &error))
         cli_note("note: the drive's own rate is unknown: %s", error.message);
-    if (!given->decode || work->gpu[0])
+    if (!given->decode || work->gpu[0] || work->sequences > 1)
         return;
     if (work->info.ram < MEMORY_TEST_BYTES)
         cli_note("note: memory's own rate is unknown: measuring it takes %s",
@@ -178,7 +219,7 @@ static double speed(const phase *sums) {
 }
 
 static double spread(const phase *sums) {
-    double count = ratio(sums->tokens, sums->length);
+    double count = sums->repetitions;
     return sqrt(fmax(0, ratio(sums->rate_squares - ratio(sums->rates * sums->rates, count), count - 1)));
 }
 
@@ -186,8 +227,11 @@ static double disk_rate(const phase *sums) {
     return ratio((double)sums->store.bytes_read, sums->store.busy_seconds);
 }
 
-/* Bytes of weights read per second of decoding, not counting time spent waiting for the disk. */
+/* Bytes of weights read per second of decoding, not counting time spent waiting for the disk. 0 for several
+ * sequences, since it is not known how many experts they share. */
 static double memory_rate(const benchmark *work) {
+    if (work->sequences > 1)
+        return 0;
     double bytes = (double)(work->info.trunk_bytes_per_token + work->info.expert_bytes_per_token);
     return ratio(bytes * work->decode.tokens, work->decode.seconds - work->decode.wait_seconds);
 }
@@ -217,7 +261,7 @@ static json_t *to_json(const settings *given, const benchmark *work) {
                                .misses = work->prefill.store.misses + work->decode.store.misses,
                                .bytes_read = work->prefill.store.bytes_read + work->decode.store.bytes_read};
     return json_pack("{s:f, s:f, s:f, s:I, s:o, s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:s, s:s, s:s?, s:i, s:I,"
-                     " s:i, s:I, s:I}",
+                     " s:i, s:I, s:I, s:i}",
                      "prefill_tps", speed(&work->prefill), "decode_tps", speed(&work->decode),
                      "hit_rate", hit_rate(&both), "bytes_read", (json_int_t)both.bytes_read,
                      "prefill", phase_to_json(work, &work->prefill), "decode", phase_to_json(work, &work->decode),
@@ -229,7 +273,8 @@ static json_t *to_json(const settings *given, const benchmark *work) {
                      "io", io_names[work->at_end.store.io], "kernels", work->kernels,
                      "gpu", work->gpu[0] ? work->gpu : NULL, "threads", (int)work->info.threads,
                      "depth", (json_int_t)given->depth, "gpu_layers", (int)work->info.gpu_layers,
-                     "vram", (json_int_t)work->info.vram, "cached_bytes", (json_int_t)work->at_end.store.cached_bytes);
+                     "vram", (json_int_t)work->info.vram, "cached_bytes", (json_int_t)work->at_end.store.cached_bytes,
+                     "parallel", (int)work->sequences);
 }
 // clang-format on
 
@@ -246,7 +291,10 @@ static void print_phase(const settings *given, const benchmark *work, const phas
     printf("\n%-10s%.2f", sums->name, speed(sums));
     if (given->repetitions > 1)
         printf(" +/- %.2f", spread(sums));
-    printf(" tokens/s, over %u tokens at a depth of %u\n", (unsigned)sums->length, (unsigned)given->depth);
+    printf(" tokens/s, over ");
+    if (work->sequences > 1)
+        printf("%u sequences of ", (unsigned)work->sequences);
+    printf("%u tokens at a depth of %u\n", (unsigned)sums->length, (unsigned)given->depth);
     double to_ms = 1000 / sums->tokens;
     printf("  token   %.2f ms: disk wait %.2f, experts %.2f, trunk %.2f\n", sums->seconds * to_ms,
            sums->wait_seconds * to_ms, sums->expert_seconds * to_ms, sums->trunk_seconds * to_ms);
@@ -259,7 +307,7 @@ static void print_phase(const settings *given, const benchmark *work, const phas
         print_rate("disk", disk_rate(sums),
                    reads_reach_the_drive(work) ? "while reading" : "through the page cache",
                    work->disk_limit);
-    if (sums == &work->decode)
+    if (sums == &work->decode && work->sequences == 1)
         print_rate("memory", memory_rate(work), "while computing", work->memory_limit);
 }
 
@@ -277,6 +325,7 @@ static bool bench(const void *parsed, sluice_error *error) {
     if (given->prefill == 0 && given->decode == 0)
         return fail(error, SLUICE_E_ARGUMENT, "-p 0 and -n 0 leave nothing to time");
     benchmark work = {
+        .sequences = given->parallel,
         .generator = {given->seed},
         .prefill = {.name = "prefill", .length = given->prefill, .step = given->prefill},
         .decode = {.name = "decode", .length = given->decode, .step = 1},
@@ -284,6 +333,8 @@ static bool bench(const void *parsed, sluice_error *error) {
     sluice_options model_options = model_flags_options(&given->model);
     if (!model_options.context)
         model_options.context = (uint32_t)min_u64(longest_sequence(given), UINT32_MAX);
+    model_options.reserved =
+        saturating_sub(given->parallel * longest_sequence(given) * sizeof *work.ids, MIB);
     /* Random tokens would teach the wrong heat, and learned heat would make one run depend on the last. */
     model_options.forget_heat = true;
     sluice_model *model = with_routing(open_model(given->path, model_options, error), given->routing, error);
@@ -314,8 +365,9 @@ const cli_command bench_command = {
         "used nor changed. Afterwards it takes a second to measure the drive and memory by themselves.",
     .examples = "sluice bench model.slab\n"
                 "sluice bench model.slab -p 0 -n 64 --ram 2G --io direct --json\n"
-                "sluice bench model.slab --depth 4096 -r 3 --warmup\n",
+                "sluice bench model.slab --depth 4096 -r 3 --warmup\n"
+                "sluice bench model.slab -p 0 --parallel 8\n",
     .options = CLI_TABLE(options),
-    CLI_DEFAULTS(settings, .prefill = 512, .decode = 128, .repetitions = 1),
+    CLI_DEFAULTS(settings, .prefill = 512, .decode = 128, .repetitions = 1, .parallel = 1),
     .run = bench,
 };

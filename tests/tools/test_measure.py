@@ -75,6 +75,17 @@ def test_bench_counts_only_what_it_times(sluice):
     assert (deep["hit_rate"], deep["bytes_read"]) == (1, 0)
 
 
+def test_bench_shares_passes_among_sequences(sluice):
+    model = models.container(sluice)
+    result = sluice.json("bench", model, "--io", "buffered", "-p", 20, "-n", 16, "--depth", 5, "--parallel", 8, "-r", 2)
+    assert (result["parallel"], result["prefill"]["tokens"], result["decode"]["tokens"]) == (8, 320, 256)
+    assert result["decode_tps"] == pytest.approx(256 / result["decode"]["seconds"])
+    streamed = ("bench", models.bulky(sluice), "--io", "buffered", "--ram", "50M", "--threads", 1, "-n", 0, "-p", 200)
+    alone, together = (sluice.json(*streamed, "--parallel", n)["prefill"]["bytes_per_token"] for n in (1, 2))
+    assert together < alone
+    assert "--parallel 64" in sluice.error(*streamed, "--parallel", 64)
+
+
 def test_bench_reports_its_limits(sluice):
     text = sluice("bench", models.container(sluice), "-p", 32, "-n", 8).stdout
     assert re.search(r"decode .* tokens/s.*\n.*disk wait.*experts.*trunk", text)
