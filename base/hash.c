@@ -1,5 +1,8 @@
 #include "base/hash.h"
 
+#include "base/checked.h"
+#include "base/prefetch.h"
+
 /* Where the library has it, this header redirects the calls below to SSE2, AVX2 or AVX-512 at run time. */
 #ifdef HAVE_XXH_DISPATCH
 #include <xxh_x86dispatch.h>
@@ -30,8 +33,14 @@ void hash_stream_reset(hash_stream *stream) {
     XXH3_64bits_reset((XXH3_state_t *)stream);
 }
 
+/* What is hashed has mostly just come from a drive, so memory is the limit, not the arithmetic. */
 void hash_stream_add(hash_stream *stream, const void *data, size_t size) {
-    XXH3_64bits_update((XXH3_state_t *)stream, data, size);
+    enum { PIECE = 2048 };
+    for (size_t at = 0; at < size; at += PIECE) {
+        const uint8_t *piece = (const uint8_t *)data + at;
+        prefetch_pages(piece, PIECE);
+        XXH3_64bits_update((XXH3_state_t *)stream, piece, min_u64(PIECE, size - at));
+    }
 }
 
 uint64_t hash_stream_digest(const hash_stream *stream) {

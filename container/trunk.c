@@ -84,32 +84,35 @@ static uint64_t band_bytes(const piece *embedding) {
 typedef struct {
     const host_trunk *trunk;
     uint64_t *band_hashes; /* to fill, or NULL */
+    bool spares_copy;      /* which stays as it is, while the file's bytes are hashed */
 } loading;
 
 static bool is_wanted(const loading *work, const piece *tensor) {
     return is_kept(work->trunk, tensor) || (tensor->role == ROLE_EMBEDDING && work->band_hashes);
 }
 
-static bool bring_in(const host_trunk *trunk, uint64_t place, size_t size, sluice_error *error) {
-    void *data = (void *)(trunk->data + place);
+/* Returns where the bytes are, or NULL. */
+static const void *bring_in(const loading *work, uint64_t place, size_t size, sweep_worker *worker) {
+    const host_trunk *trunk = work->trunk;
     if (trunk->mapping.data) {
-        os_advise(data, size, OS_POPULATE);
-        return true;
+        os_advise(trunk->data + place, size, OS_POPULATE);
+        return trunk->data + place;
     }
+    void *data = work->spares_copy ? worker->buffer : (void *)(trunk->data + place);
     if (!os_pages_commit(data, size))
-        return fail_memory(error);
-    return container_read(trunk->file, first_tensor(trunk->file)->offset + place, data, size, error);
+        return no_memory(&worker->error);
+    uint64_t offset = first_tensor(trunk->file)->offset + place;
+    return container_read(trunk->file, offset, data, size, &worker->error) ? data : NULL;
 }
 
-static bool hash_kept(const host_trunk *trunk, const piece *tensor, sweep_worker *worker) {
-    uint64_t place = place_of(trunk->file, tensor), end = place + tensor->size;
+static bool hash_kept(const loading *work, const piece *tensor, sweep_worker *worker) {
+    uint64_t place = place_of(work->trunk->file, tensor), end = place + tensor->size;
     for (size_t size; place < end; place += size) {
         size = min_u64(SWEEP_CHUNK, end - place);
-        if (!bring_in(trunk, place, size, &worker->error))
+        const void *bytes = bring_in(work, place, size, worker);
+        if (!bytes || !sweep_advance(worker, size))
             return false;
-        hash_stream_add(worker->hash, trunk->data + place, size);
-        if (!sweep_advance(worker, size))
-            return false;
+        hash_stream_add(worker->hash, bytes, size);
     }
     return true;
 }
@@ -137,7 +140,7 @@ static bool load_tensor(void *context, size_t index, sweep_worker *worker) {
     const piece *tensor = first_tensor(file) + tensor_count(file) - 1 - index;
     if (!is_wanted(work, tensor))
         return true;
-    return (is_kept(work->trunk, tensor) ? hash_kept(work->trunk, tensor, worker)
+    return (is_kept(work->trunk, tensor) ? hash_kept(work, tensor, worker)
                                          : hash_bands(work, tensor, worker)) &&
            container_check_hash(file, tensor, hash_stream_digest(worker->hash), &worker->error);
 }
@@ -165,14 +168,15 @@ bool trunk_load(host_trunk *trunk, uint32_t gpu_layers, const sluice_monitor *mo
     if (!trunk->mapping.data && !prepare_copy(trunk, error))
         return false;
     if (trunk->band_hashes || is_kept(trunk, embedding))
-        return load_tensors((loading){trunk, NULL}, monitor, error);
+        return load_tensors((loading){.trunk = trunk}, monitor, error);
     trunk->band_hashes = calloc(ceil_div(embedding->rows, TILE_ROWS), sizeof *trunk->band_hashes);
-    return trunk->band_hashes ? load_tensors((loading){trunk, trunk->band_hashes}, monitor, error)
-                              : fail_memory(error);
+    return trunk->band_hashes
+               ? load_tensors((loading){trunk, .band_hashes = trunk->band_hashes}, monitor, error)
+               : fail_memory(error);
 }
 
 bool trunk_recheck(const host_trunk *trunk, sluice_error *error) {
-    return !trunk->mapping.data || load_tensors((loading){trunk, NULL}, NULL, error);
+    return load_tensors((loading){trunk, .spares_copy = true}, NULL, error);
 }
 
 /* ---- The embedding ---- */

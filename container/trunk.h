@@ -33,7 +33,7 @@ uint64_t trunk_gpu_prefix(const container *file, uint32_t gpu_layers);
 /* Brings the host's tensors into memory and checks them, in parallel. An embedding that is untied or on the
  * GPU is checked but not kept. It may be called again, with fewer layers on the GPU. */
 bool trunk_load(host_trunk *trunk, uint32_t gpu_layers, const sluice_monitor *monitor, sluice_error *error);
-/* Checks what is mapped once more. */
+/* Checks that the file still has the tensors that the host keeps. */
 bool trunk_recheck(const host_trunk *trunk, sluice_error *error);
 
 /* The first of a tensor's matrices, aligned to 64 bytes; all zeros if there is no such tensor. A trunk that

@@ -112,6 +112,10 @@ static uint64_t pin_trunk(sluice_model *model, uint64_t wanted) {
     return wanted == SLUICE_PIN_ALL ? wanted : wanted - bytes;
 }
 
+static void lend_threads(void *threads, size_t items, parallel_task *task, const void *context) {
+    parallel_for(threads, items, task, context);
+}
+
 store *model_open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
     store_options settings = {.trunk = &model->trunk,
                               .io = options->io,
@@ -122,7 +126,8 @@ store *model_open_store(sluice_model *model, const sluice_options *options, slui
                               .mirrors = options->mirrors,
                               .mirror_count = options->mirror_count,
                               .monitor = &model->monitor,
-                              .gpu = gpu_for_store(model->gpu)};
+                              .gpu = gpu_for_store(model->gpu),
+                              .helpers = {lend_threads, model->cpu.threads, model->cpu.thread_count}};
     return store_open(model->file, &settings, error);
 }
 

@@ -1,6 +1,6 @@
 /* What is mapped can change after it has passed its checksum: someone writes to the file, or the system drops
  * a page and reads it back from a failing drive. A sign of either is a doubt, and after a doubt all that is
- * mapped is checked again before a result that used it is trusted. Copies in our own memory are unaffected.
+ * mapped is checked again before a result that used it is trusted.
  */
 #include "base/parallel_job.h"
 #include "runtime/store/state.h"
@@ -26,7 +26,7 @@ static bool recheck_slab(store *self, uint32_t key, sluice_error *error) {
     os_mapping again = {0};
     bool intact =
         (is_mapped || os_map(self->copies.each[copy].handle, part->offset, part->size, &again, error)) &&
-        slab_check(self, key, copy, is_mapped ? slab->data : again.data, error);
+        slab_check(self, key, copy, hash_bytes(is_mapped ? slab->data : again.data, part->size), error);
     os_unmap(&again);
     if (intact)
         slab->hashed_after = self->doubts;

@@ -4,6 +4,7 @@
  * A fault also maps whatever surrounds it, up to a huge page, and the budget would count that. So only a
  * model that fits is one mapping, and its absent slabs are fenced off once the KV cache takes their room.
  * Otherwise each cached slab is a mapping of its own. */
+#include "base/hash.h"
 #include "runtime/store/state.h"
 
 #include <stdlib.h>
@@ -125,12 +126,17 @@ static const uint8_t *map_and_explain(store *self, lane which, uint32_t key, uns
 /* After a failure the page cache forgets the slab, so that another try asks the drive. */
 static const uint8_t *fetch(store *self, lane which, uint32_t key, unsigned copy, sluice_error *error) {
     copies_start_read(&self->copies, copy, self->slab_bytes);
+    uint32_t doubts = self->doubts;
     os_mutex_unlock(self->lock);
     const uint8_t *data = map_and_explain(self, which, key, copy, error);
+    bool intact = data && slab_check(self, key, copy, hash_bytes(data, self->slab_bytes), error);
     os_mutex_lock(self->lock);
     copies_end_read(&self->copies, copy, self->slab_bytes, false);
-    if (data && schedule_verify(self, key, copy, data, error))
+    if (intact) {
+        self->slabs[key].checked = (copy_mask)(1U << copy);
+        self->slabs[key].hashed_after = doubts;
         return data;
+    }
     unmap_slab(self, key);
     os_drop_cache(self->copies.each[copy].handle, slab_piece(self, key)->offset, self->slab_bytes);
     return NULL;

@@ -64,7 +64,7 @@ static void measure_idle_time(prefetcher *prefetch) {
 
 void prefetch_disk_idle(store *self) {
     prefetcher *prefetch = &self->prefetch;
-    if (!is_decoding(self))
+    if (!is_decoding(self) || prefetch->idle_since_ns)
         return;
     prefetch->idle_since_ns = os_now_ns();
     double bytes = prefetch->idle_ns[prefetch->had_misses] * 1e-9 * copies_speed(&self->copies);

@@ -6,6 +6,12 @@
 #define BACKGROUND_BYTES (32 * MIB)
 enum { BACKGROUND_SLABS = 4, WARMING_SLABS = 2 };
 
+/* A drive finishes the reads that it has together, more or less. So decoding gives it only enough to stay
+ * busy, and computes the first slabs of a layer while it reads the later ones. */
+static const double CALLER_SECONDS = 3e-3;
+#define CALLER_BYTES (8 * MIB)
+enum { CALLER_SLABS = 2 };
+
 /* How many slabs may be in transit (loaded but not yet used) while the cache is full. Each load evicts the
  * coldest other slab, so with this limit a prompt that needs every expert cycles through an eighth of the
  * slots and leaves the hotter ones cached. */
@@ -86,6 +92,11 @@ static bool next_warming(store *self, load *next) {
     return false;
 }
 
+static bool has_enough_demands(const store *self, uint64_t lane_bytes) {
+    uint64_t timed = (uint64_t)(CALLER_SECONDS * copies_speed(&self->copies));
+    return lane_bytes >= max_u64(max_u64(CALLER_BYTES, CALLER_SLABS * self->slab_bytes), timed);
+}
+
 bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
     const layer_request *request = &self->request;
     if (which == LANE_BACKGROUND &&
@@ -94,7 +105,8 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
     bool serves_request =
         !self->transport->is_async || which == (is_decoding(self) ? LANE_CALLER : LANE_BACKGROUND);
     if (!key_list_done(&request->missing))
-        return serves_request && next_missing(self, next);
+        return serves_request && (which == LANE_BACKGROUND || !has_enough_demands(self, lane_bytes)) &&
+               next_missing(self, next);
     if (policy_used(self->cache) > policy_capacity(self->cache))
         return false;
     if (serves_request && next_prefetch(self, next))
@@ -103,26 +115,14 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
            next_warming(self, next);
 }
 
-bool slab_check(const store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
+bool slab_check(const store *self, uint32_t key, unsigned copy, uint64_t hash, sluice_error *error) {
     const piece *part = slab_piece(self, key);
     char name[PIECE_NAME_SIZE];
-    if (container_check(self->file, part, data, error))
+    if (container_check_hash(self->file, part, hash, error))
         return true;
     return copy > 0 &&
            fail(error, SLUICE_E_DAMAGED, "%s: the %s fails its checksum; copy the container again",
                 os_file_path(self->copies.each[copy].handle), piece_name(part, name));
-}
-
-bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error) {
-    uint32_t doubts = self->doubts;
-    os_mutex_unlock(self->lock);
-    bool intact = slab_check(self, key, copy, data, error);
-    os_mutex_lock(self->lock);
-    if (intact) {
-        self->slabs[key].checked = (copy_mask)(1U << copy);
-        self->slabs[key].hashed_after = doubts;
-    }
-    return intact;
 }
 
 bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error *problem) {

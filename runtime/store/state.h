@@ -35,7 +35,7 @@ typedef struct {
     bool in_transit;       /* loaded for this request or the next, and not yet used */
     uint32_t used_after;   /* the value of file_checks when it was last requested */
     uint32_t hashed_after; /* that of `doubts` when it last passed its checksum */
-    copy_mask checked;     /* the copy in which it last passed its checksum, if any */
+    copy_mask checked;     /* if mapped: the copy in which it last passed its checksum */
     copy_mask bad;         /* those in which its read or its checksum has failed */
 } slab_entry;
 
@@ -183,11 +183,9 @@ typedef struct {
 
 /* Picks the next slab for the lane to load, and gives it a slot. `lane_bytes` are already in flight. */
 bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next);
-/* The error names the copy. Needs no lock. */
-bool slab_check(const store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error);
-/* Checks a slab that came from `copy`, every time: a drive can start to return wrong bytes. Drops the lock
- * meanwhile. */
-bool schedule_verify(store *self, uint32_t key, unsigned copy, const void *data, sluice_error *error);
+/* Checks the hash of a slab that came from `copy`. That is done for every read, since a drive can start to
+ * return wrong bytes. Needs no lock. */
+bool slab_check(const store *self, uint32_t key, unsigned copy, uint64_t hash, sluice_error *error);
 /* Records that the slab could not be had from `copy`. True if there is another copy to try. */
 bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error *problem);
 void schedule_finish(store *self, lane which, uint32_t key, const void *data);
@@ -206,7 +204,7 @@ void prefetch_review(store *self);
 void prefetch_unstage(store *self);
 /* The next absent slab worth prefetching, and how much of it; NO_KEY if none. */
 uint32_t prefetch_next(store *self, uint64_t *bytes);
-/* Called when the request has no reads left. */
+/* Called when the request has no reads left. Only its first call for a request counts. */
 void prefetch_disk_idle(store *self);
 
 /* capacity.c */

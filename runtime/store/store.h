@@ -21,6 +21,15 @@ typedef struct {
     uint64_t limit;
 } page_locker;
 
+/* The caller's threads, which would otherwise wait while one of them checks what has been read. */
+typedef struct {
+    /* Runs the task for every item, and returns when all are done. */
+    void (*for_each)(void *threads, size_t items,
+                     void (*task)(const void *context, size_t item, uint32_t thread), const void *context);
+    void *threads;
+    uint32_t count; /* 0 if there are none */
+} store_helpers;
+
 enum { MAX_DEVICES = 16 };
 
 /* What the store must know of the GPUs above it. vram_tier.h has the calls that serve them. */
@@ -50,6 +59,7 @@ typedef struct {
     size_t mirror_count;
     const sluice_monitor *monitor; /* outlives the store */
     const store_gpu *gpu;          /* likewise; NULL without one */
+    store_helpers helpers;         /* likewise */
 } store_options;
 
 /* Two, so that one slab is computed while the next is read. */

@@ -1,4 +1,5 @@
 /* Asynchronous reads straight into one pool of slots. Each lane has a queue of its own. */
+#include "base/hash.h"
 #include "base/size.h"
 #include "runtime/store/slot_pool.h"
 #include "runtime/store/state.h"
@@ -23,7 +24,8 @@ typedef struct {
     unsigned copy;
     os_file *file;
     uint8_t *slot;
-    uint64_t done, goal; /* bytes */
+    uint64_t hashed, done, goal; /* bytes */
+    hash_stream *hash;           /* outlasts the slab */
 } transfer;
 
 typedef struct {
@@ -51,6 +53,9 @@ static bool open_stream(store *self, sluice_error *error) {
         reads->lanes[which].queue = os_queue_open(OS_QUEUE_BEST, MAX_TRANSFERS, error);
         if (!reads->lanes[which].queue)
             return false;
+        for (int i = 0; i < MAX_TRANSFERS; i++)
+            if (!(reads->lanes[which].transfers[i].hash = hash_stream_new()))
+                return fail_memory(error);
     }
     const char *fallback = os_queue_fallback(reads->lanes[LANE_BACKGROUND].queue);
     if (fallback)
@@ -60,15 +65,19 @@ static bool open_stream(store *self, sluice_error *error) {
 
 static void close_stream(store *self) {
     stream *reads = self->transport_state;
-    for (int which = 0; which < LANES; which++)
+    for (int which = 0; which < LANES; which++) {
         os_queue_close(reads->lanes[which].queue);
+        for (int i = 0; i < MAX_TRANSFERS; i++)
+            hash_stream_free(reads->lanes[which].transfers[i].hash);
+    }
     pool_free(&reads->pool);
     free(reads);
 }
 
 static void restart_transfer(store *self, transfer *job) {
     job->copy = copies_choose(&self->copies, self->slabs[job->key].bad, self->slab_bytes);
-    job->done = 0;
+    job->hashed = job->done = 0;
+    hash_stream_reset(job->hash);
     job->state = TRANSFER_WAITING;
 }
 
@@ -86,7 +95,10 @@ static void fail_over(store *self, lane which, transfer *job, const sluice_error
 
 static void begin_transfer(store *self, lane which, transfer *job, const load *next) {
     stream *reads = self->transport_state;
-    *job = (transfer){.key = next->key, .slot = pool_slot(&reads->pool, next->slot), .goal = next->bytes};
+    *job = (transfer){.key = next->key,
+                      .slot = pool_slot(&reads->pool, next->slot),
+                      .goal = next->bytes,
+                      .hash = job->hash};
     restart_transfer(self, job);
     if (which == LANE_CALLER && next->slot + 1 == policy_used(self->cache) && policy_has_room(self->cache))
         os_queue_wake(reads->lanes[LANE_BACKGROUND].queue);
@@ -178,14 +190,54 @@ static void complete_read(store *self, lane which, const os_completion *completi
     job->state = job->done == self->slab_bytes ? TRANSFER_COMPLETE : TRANSFER_WAITING;
 }
 
+/* Guesses can use the drive while the request's last slabs are checked. */
+static void notice_idle_disk(store *self, const lane_state *own) {
+    uint32_t complete = 0;
+    for (const transfer *job = own->transfers; job < own->transfers + MAX_TRANSFERS; job++)
+        complete += job->state == TRANSFER_COMPLETE && self->slabs[job->key].wanted;
+    if (complete && complete == self->request.loading && key_list_done(&self->request.missing))
+        prefetch_disk_idle(self);
+}
+
+static void hash_arrived_bytes(const void *jobs, size_t index, uint32_t thread) {
+    (void)thread;
+    transfer *job = ((transfer *const *)jobs)[index];
+    hash_stream_add(job->hash, job->slot + job->hashed, job->done - job->hashed);
+    job->hashed = job->done;
+}
+
 static void verify_transfer(store *self, lane which, transfer *job) {
     sluice_error problem;
-    if (!schedule_verify(self, job->key, job->copy, job->slot, &problem)) {
+    if (!slab_check(self, job->key, job->copy, hash_stream_digest(job->hash), &problem)) {
         fail_over(self, which, job, &problem);
         return;
     }
     schedule_finish(self, which, job->key, job->slot);
     job->state = TRANSFER_FREE;
+}
+
+/* Hashes what has arrived, also of a slab whose rest is still being read, with a transfer for each of the
+ * lane's threads. False if there was nothing. */
+static bool check_some(store *self, lane which) {
+    lane_state *own = &((stream *)self->transport_state)->lanes[which];
+    const store_helpers *helpers = &self->options.helpers;
+    size_t count = 0, threads = which == LANE_CALLER && helpers->count ? helpers->count : 1;
+    transfer *jobs[MAX_TRANSFERS];
+    for (transfer *job = own->transfers; job < own->transfers + MAX_TRANSFERS && count < threads; job++)
+        if (job->state != TRANSFER_FREE && job->hashed < job->done)
+            jobs[count++] = job;
+    if (!count)
+        return false;
+    os_mutex_unlock(self->lock);
+    if (count > 1)
+        helpers->for_each(helpers->threads, count, hash_arrived_bytes, jobs);
+    else
+        hash_arrived_bytes(jobs, 0, 0);
+    os_mutex_lock(self->lock);
+    for (size_t i = 0; i < count; i++)
+        if (jobs[i]->state == TRANSFER_COMPLETE)
+            verify_transfer(self, which, jobs[i]);
+    return true;
 }
 
 /* An idle lane faults in the slots that a growing pool will need, so that reads do not wait for fresh pages.
@@ -213,14 +265,13 @@ static void work(store *self, lane which, uint64_t timeout_ns) {
     os_mutex_lock(self->lock);
     for (size_t i = 0; i < count; i++)
         complete_read(self, which, &completions[i]);
+    if (!count)
+        return;
+    notice_idle_disk(self, own);
     /* The drive gets its next reads before each checksum, not after the last. */
-    for (size_t i = 0; i < count; i++) {
+    do
         submit(self, which);
-        if (own->transfers[completions[i].tag].state == TRANSFER_COMPLETE)
-            verify_transfer(self, which, &own->transfers[completions[i].tag]);
-    }
-    if (count)
-        submit(self, which);
+    while (check_some(self, which));
 }
 
 static void wake(store *self, lane which) {

@@ -10,6 +10,7 @@
 #define RUNTIME_KERNELS_VECTOR_TYPES_H
 
 #include "base/checked.h"
+#include "base/prefetch.h"
 #include "runtime/kernels/tables.h"
 
 #include <string.h>
@@ -42,8 +43,6 @@
      : (count) == (first) + 1 ? function(__VA_ARGS__, (first) + 1)                                           \
      : (count) == (first) + 2 ? function(__VA_ARGS__, (first) + 2)                                           \
                               : function(__VA_ARGS__, (first) + 3))
-
-enum { CACHE_LINE = 64 };
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint
@@ -102,25 +101,6 @@ INLINE void store_some(float *to, vfloat values, size_t left) {
 INLINE void prefetch(const uint8_t *from, size_t bytes, size_t stride) {
     for (size_t at = 0; at < bytes; at += stride)
         __builtin_prefetch(from + at, 0, 2);
-}
-
-/* Fetches what lies some way beyond a range, four pages side by side. A core's own prefetcher follows each
- * page on its own, so that keeps more lines in flight than one run of addresses can. Consecutive ranges fetch
- * every line once. */
-INLINE void prefetch_pages(const uint8_t *from, size_t bytes) {
-    enum {
-        PAGE = 4096,
-        PAGES = 4,
-        WINDOW = PAGES * PAGE,
-        STEP = PAGES * CACHE_LINE,
-        LEAD = WINDOW - PAGE / 2
-    };
-    const uint8_t *end = from + LEAD + bytes;
-    for (const uint8_t *at = from + LEAD + -(uintptr_t)from % STEP; at < end; at += STEP) {
-        size_t inside = (uintptr_t)at % WINDOW;
-        UNROLLED_FOR (size_t page = 0; page < PAGES; page++)
-            __builtin_prefetch(at - inside + page * PAGE + inside / PAGES);
-    }
 }
 
 /* The size of the next of as few and as equal pieces as possible: 9 in pieces of 8 are 5 and 4. */
