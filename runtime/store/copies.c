@@ -1,9 +1,15 @@
 #include "runtime/store/copies.h"
 
+#include <string.h>
+
 /* The initial estimate of each drive's speed: one read of 2 MB at 2 GB/s. */
 static const double FIRST_BYTES = 2e6, FIRST_SECONDS = 1e-3;
 /* The weight that earlier reads keep, after each new one, in the estimate of a drive's speed. */
 static const double SPEED_DECAY = 0.97;
+
+/* A smaller read costs a drive more in overhead than it saves in waiting. */
+#define LEAST_SHARE (256 * KIB)
+enum { MOST_GRAINS = 32 };
 
 static bool check_mirror(const container *file, const char *path, os_info *checked, sluice_error *error) {
     container *mirror = container_open(path, error);
@@ -87,6 +93,20 @@ unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size
         }
     }
     return best;
+}
+
+void copies_divide(const copy_set *copies, uint64_t size, uint64_t shares[MAX_COPIES]) {
+    copy_set planned = *copies;
+    uint64_t grain = max_u64(LEAST_SHARE, round_up(size / MOST_GRAINS, 64 * KIB));
+    unsigned last = 0;
+    memset(shares, 0, MAX_COPIES * sizeof *shares);
+    for (uint64_t i = 0; i < max_u64(size / grain, 1); i++) {
+        unsigned copy = copies_choose(&planned, 0, grain);
+        planned.each[copy].queued += grain;
+        shares[copy] += size < grain ? 0 : grain;
+        last = (unsigned)max_u64(last, copy);
+    }
+    shares[last] += size % grain;
 }
 
 os_file *copy_file(const file_copy *copy) {

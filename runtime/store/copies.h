@@ -41,6 +41,9 @@ void copies_close(copy_set *copies);
 
 /* Of the copies outside `excluded`, the one that would deliver `size` more bytes first, or NO_COPY. */
 unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size);
+/* Divides a read among all copies, so that they would end together. A share is 0 or worth a read of its own,
+ * and all but the last are multiples of 64 KiB. */
+void copies_divide(const copy_set *copies, uint64_t size, uint64_t shares[MAX_COPIES]);
 /* The handle that reads go through at present. */
 os_file *copy_file(const file_copy *copy);
 /* From now on its slabs are read through the page cache. */

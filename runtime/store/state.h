@@ -9,6 +9,7 @@
  *   embedding.c  the embedding's rows, which use the mirrors too
  *   vram_tier.c  which slabs the GPUs hold
  *   streamed.c   the transport that reads slabs into slot_pool.c
+ *   transfers.c  its reads and their checksums
  *   mapped.c     the transport that maps them
  *
  * One lock guards everything that changes. The functions declared here expect it held. */
@@ -37,6 +38,7 @@ typedef struct {
     uint32_t hashed_after; /* that of `doubts` when it last passed its checksum */
     copy_mask checked;     /* if mapped: the copy in which it last passed its checksum */
     copy_mask bad;         /* those in which its read or its checksum has failed */
+    bool is_read_whole;    /* from one copy, since it has failed its checksum when read from several */
 } slab_entry;
 
 /* A queue of keys, with room for one layer's. */
@@ -160,6 +162,7 @@ typedef enum {
     NOTE_PRESSURE,
     NOTE_HEAT,
     NOTE_PAGE_LOCK,
+    NOTE_MIXED_READ,
     NOTE_BUFFERED,
     NOTE_BAD_COPY = NOTE_BUFFERED + MAX_COPIES
 } note_kind;

@@ -11,6 +11,24 @@ static void reads_are_shared_by_speed(void **state) {
     assert_int_equal(copies_choose(&copies, 3, MIB), NO_COPY);
 }
 
+static void a_read_is_divided_so_that_its_shares_end_together(void **state) {
+    (void)state;
+    copy_set copies = {.each = {{.bytes = 1e9, .seconds = 1}, {.bytes = 3e9, .seconds = 1}}, .count = 2};
+    uint64_t shares[MAX_COPIES];
+    copies_divide(&copies, 16 * MIB, shares);
+    assert_true(shares[0] == 4 * MIB && shares[1] == 12 * MIB);
+    copies.each[1].queued = 48 * MIB;
+    copies_divide(&copies, 8 * MIB, shares);
+    assert_true(shares[0] == 8 * MIB && shares[1] == 0);
+
+    copies.each[1].queued = 0;
+    for (uint64_t size = 4 * KIB; size < 40 * MIB; size += size / 3 / (4 * KIB) * 4 * KIB + 4 * KIB) {
+        copies_divide(&copies, size, shares);
+        assert_int_equal(shares[0] + shares[1], size);
+        assert_true(!shares[0] || !shares[1] || (shares[0] % (64 * KIB) == 0 && shares[0] >= 256 * KIB));
+    }
+}
+
 static void a_slow_read_sends_the_next_elsewhere(void **state) {
     (void)state;
     copy_set copies = {.each = {{.bytes = 2e6, .seconds = 1e-3}, {.bytes = 2e6, .seconds = 1e-3}},
@@ -25,6 +43,7 @@ static void a_slow_read_sends_the_next_elsewhere(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reads_are_shared_by_speed),
+        cmocka_unit_test(a_read_is_divided_so_that_its_shares_end_together),
         cmocka_unit_test(a_slow_read_sends_the_next_elsewhere),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -19,7 +19,7 @@ static struct {
     _Atomic uint64_t major_faults;
     _Atomic bool times_stand_still;
     int64_t lockable;
-    _Atomic unsigned reaps;
+    _Atomic unsigned reaps, reads;
     os_file *direct_file;
 } faults;
 
@@ -78,6 +78,7 @@ enum { STATUS_SHIFT = 56 };
 WRAPPER(void, os_queue_submit, os_queue *queue, const os_request *requests, size_t count) {
     for (size_t i = 0; i < count; i++) {
         os_request request = requests[i];
+        faults.reads++;
         if (faults.direct == DIRECT_READ_REFUSED && request.file == faults.direct_file)
             request.tag |= (uint64_t)SLUICE_E_UNSUPPORTED << STATUS_SHIFT;
         else if (faults.reads_until_failure > 0 && --faults.reads_until_failure == 0)
@@ -240,6 +241,42 @@ static void a_drive_that_starts_to_lie_is_noticed(void **state) {
         else
             assert_fails(rig_decode(&rig, 1, 0, RIG_EXPERTS), &rig.error, SLUICE_E_DAMAGED,
                          "layer 1, expert");
+        rig_close(&rig);
+    }
+}
+
+/* With slabs that are large enough to divide. */
+static void open_on_two_drives(store_rig *rig, const char *paths[2]) {
+    static const char *made[2];
+    for (int i = 0; i < 2; i++)
+        paths[i] = made[i] =
+            made[i] ? made[i] : rig_aligned_container(i ? "right.slab" : "left.slab", 1, MIB);
+    rig_open(rig, paths[0], 4, (store_options){.mirrors = paths + 1, .mirror_count = 1});
+}
+
+static void a_lone_miss_is_read_from_both_drives(void **state) {
+    (void)state;
+    const char *paths[2];
+    store_rig rig;
+    open_on_two_drives(&rig, paths);
+    faults.reads = 0;
+    assert_ok(rig_decode(&rig, 1, 0, 1), &rig.error);
+    assert_int_equal(faults.reads, 2);
+    assert_int_equal(rig_stats(&rig).bytes_read, rig.slab_bytes);
+    rig_close(&rig);
+}
+
+static void a_divided_read_outlives_either_drive(void **state) {
+    (void)state;
+    for (int trial = 0; trial < 4; trial++) {
+        const char *paths[2];
+        store_rig rig;
+        open_on_two_drives(&rig, paths);
+        faults.lying_path = trial < 2 ? paths[trial] : NULL;
+        faults.reads_until_failure = trial < 2 ? 0 : trial - 1;
+        assert_ok(rig_decode(&rig, 1, 0, 1), &rig.error);
+        assert_int_equal(rig_notes(&rig, trial < 2 ? "the container or a mirror" : "another copy"), 1);
+        assert_ok(rig_decode(&rig, 2, 0, RIG_TOP_K), &rig.error);
         rig_close(&rig);
     }
 }
@@ -469,6 +506,8 @@ int main(void) {
         faulty_test(a_mirror_serves_any_failed_read),
         faulty_test(a_damaged_slab_is_never_handed_over),
         faulty_test(a_drive_that_starts_to_lie_is_noticed),
+        faulty_test(a_lone_miss_is_read_from_both_drives),
+        faulty_test(a_divided_read_outlives_either_drive),
         faulty_test(a_mirror_of_another_model_is_refused),
         faulty_test(overwriting_a_checked_slab_is_an_error),
         faulty_test(overwriting_a_mapped_slab_is_an_error_but_new_heat_is_not),
