@@ -42,12 +42,14 @@ static bool recheck_if_mapped(void *context, size_t key, sweep_worker *worker) {
     return true;
 }
 
-/* The next request for it then loads it anew, from a mirror if need be. */
+/* The next request for it then loads it anew, from a mirror if need be. A GPU's copy cannot be taken back. */
 static void forget_slab(store *self, uint32_t key) {
+    const slab_entry *slab = &self->slabs[key];
+    self->vram_is_suspect |= slab->vram != SLAB_ABSENT && slab->used_after == self->file_checks;
     request_cancel(self);
     if (policy_is_held(self->cache, key))
         return;
-    if (self->slabs[key].ram == SLAB_READY) {
+    if (slab->ram == SLAB_READY) {
         schedule_evicted(self, key);
         policy_drop(self->cache, key);
     }
@@ -123,6 +125,10 @@ static bool has_new_faults(fault_watch *faults) {
 }
 
 bool store_check_file(store *experts, sluice_error *error) {
+    if (experts->vram_is_suspect)
+        return fail(error, SLUICE_E_DAMAGED,
+                    "%s: a damaged expert may have reached the GPU; run `sluice verify`, and start again",
+                    container_path(experts->file));
     unsigned mapped_copies = experts->transport->maps_file ? experts->copies.count : 1;
     for (unsigned copy = 0; copy < mapped_copies; copy++)
         if (!check_copy(experts, copy, error))

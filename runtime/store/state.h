@@ -34,7 +34,7 @@ typedef struct {
     bool wanted;           /* by the request, and not yet released */
     bool staged;           /* prefetched for the next request */
     bool in_transit;       /* loaded for this request or the next, and not yet used */
-    uint32_t used_after;   /* the value of file_checks when it was last requested */
+    uint32_t used_after;   /* the value of file_checks when it was last requested or uploaded */
     uint32_t hashed_after; /* that of `doubts` when it last passed its checksum */
     copy_mask checked;     /* if mapped: the copy in which it last passed its checksum */
     copy_mask bad;         /* those in which its read or its checksum has failed */
@@ -92,6 +92,7 @@ struct store {
     fault_watch faults;
     uint32_t doubts; /* how often there was a reason to think that mapped bytes had changed */
     uint32_t trunk_hashed_after;
+    bool vram_is_suspect; /* a mapped slab failed its check after it was uploaded */
 
     os_mutex *lock;
     os_thread *thread;

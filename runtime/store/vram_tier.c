@@ -141,6 +141,7 @@ vram_place store_vram_admit(store *experts, uint32_t key, uint32_t *evicted) {
 void store_vram_uploaded(store *experts, uint32_t key) {
     os_mutex_lock(experts->lock);
     experts->slabs[key].vram = SLAB_READY;
+    experts->slabs[key].used_after = experts->file_checks;
     policy_release(home_cache(experts, key), key);
     vram_tier_drop_duplicate(experts, key);
     os_mutex_unlock(experts->lock);

@@ -1,6 +1,7 @@
 /* The store on files, drives and systems that misbehave. */
 #include "base/os.h"
 #include "base/text_file.h"
+#include "runtime/store/vram_tier.h"
 #include "tests/support/store_rig.h"
 #include "tests/support/tamper.h"
 #include "tests/support/test.h"
@@ -403,6 +404,36 @@ static void after_a_major_fault_mapped_slabs_are_checked_as_they_are_used(void *
     rig_close(&rig);
 }
 
+static bool admit_to_vram(void *experts, const expert_arrival *arrivals, size_t count, sluice_error *error) {
+    (void)count, (void)error;
+    uint32_t evicted;
+    store_vram_admit(experts, arrivals->key, &evicted);
+    return true;
+}
+
+/* The upload ends in the pass that asked for the slab, or in a later one. */
+static void damage_that_may_have_reached_vram_fails_every_later_pass(void **state) {
+    (void)state;
+    const store_gpu gpu = {.layers = 2, .device_count = 1, .slots = {2}};
+    faults.times_stand_still = true;
+    for (int passes_between = 0; passes_between < 2; passes_between++) {
+        const char *path = copy_of_model("uploaded.slab");
+        store_rig rig;
+        rig_open(&rig, path, 8, (store_options){.io = SLUICE_IO_MMAP, .gpu = &gpu});
+        expert_consumer consumer = {.consume = admit_to_vram, .context = rig.experts, .group_size = 1};
+        rig_request(&rig, 1, 20, 1, DECODE(1));
+        assert_ok(store_deliver(rig.experts, &consumer, &rig.error), &rig.error);
+        if (passes_between)
+            assert_ok(store_check_file(rig.experts, &rig.error), &rig.error);
+        rig_damage(path, 1, 20);
+        faults.major_faults++;
+        store_vram_uploaded(rig.experts, RIG_EXPERTS + 20);
+        assert_fails(store_check_file(rig.experts, &rig.error), &rig.error, SLUICE_E_DAMAGED, "expert 20");
+        assert_fails(store_check_file(rig.experts, &rig.error), &rig.error, SLUICE_E_DAMAGED, "start again");
+        rig_close(&rig);
+    }
+}
+
 static void after_a_major_fault_a_mapped_trunk_is_checked(void **state) {
     (void)state;
     sluice_error error;
@@ -515,6 +546,7 @@ int main(void) {
         faulty_test(overwriting_a_mapped_mirror_is_an_error),
         faulty_test(a_change_while_the_trunk_is_checked_is_not_missed),
         faulty_test(after_a_major_fault_mapped_slabs_are_checked_as_they_are_used),
+        faulty_test(damage_that_may_have_reached_vram_fails_every_later_pass),
         faulty_test(after_a_major_fault_a_mapped_trunk_is_checked),
         faulty_test(pinning_stops_at_a_damaged_slab_and_says_so),
         faulty_test(truncation_is_an_error),
