@@ -81,6 +81,9 @@ static uint64_t band_bytes(const piece *embedding) {
 
 /* ---- Loading ---- */
 
+/* Each thread's buffer when a copy is checked against the file. By then the expert cache has the budget. */
+#define RECHECK_CHUNK (256 * KIB)
+
 typedef struct {
     const host_trunk *trunk;
     uint64_t *band_hashes; /* to fill, or NULL */
@@ -92,13 +95,12 @@ static bool is_wanted(const loading *work, const piece *tensor) {
 }
 
 /* Returns where the bytes are, or NULL. */
-static const void *bring_in(const loading *work, uint64_t place, size_t size, sweep_worker *worker) {
-    const host_trunk *trunk = work->trunk;
+static const void *bring_in(const host_trunk *trunk, uint64_t place, size_t size, sweep_worker *worker) {
+    void *data = (void *)(trunk->data + place);
     if (trunk->mapping.data) {
-        os_advise(trunk->data + place, size, OS_POPULATE);
-        return trunk->data + place;
+        os_advise(data, size, OS_POPULATE);
+        return data;
     }
-    void *data = work->spares_copy ? worker->buffer : (void *)(trunk->data + place);
     if (!os_pages_commit(data, size))
         return no_memory(&worker->error);
     uint64_t offset = first_tensor(trunk->file)->offset + place;
@@ -109,7 +111,7 @@ static bool hash_kept(const loading *work, const piece *tensor, sweep_worker *wo
     uint64_t place = place_of(work->trunk->file, tensor), end = place + tensor->size;
     for (size_t size; place < end; place += size) {
         size = min_u64(SWEEP_CHUNK, end - place);
-        const void *bytes = bring_in(work, place, size, worker);
+        const void *bytes = bring_in(work->trunk, place, size, worker);
         if (!bytes || !sweep_advance(worker, size))
             return false;
         hash_stream_add(worker->hash, bytes, size);
@@ -117,19 +119,21 @@ static bool hash_kept(const loading *work, const piece *tensor, sweep_worker *wo
     return true;
 }
 
-static bool hash_bands(const loading *work, const piece *embedding, sweep_worker *worker) {
-    uint64_t band = band_bytes(embedding), step = max_u64(SWEEP_CHUNK / band, 1) * band;
-    uint8_t *bands = os_pages_allocate(step, false);
-    bool ok = bands || fail_memory(&worker->error);
-    for (uint64_t done = 0; ok && done < embedding->size; done += step) {
-        size_t size = min_u64(step, embedding->size - done);
-        ok = container_read(work->trunk->file, embedding->offset + done, bands, size, &worker->error) &&
+/* Keeps nothing of the tensor but the hashes of its bands, if those are wanted. */
+static bool hash_in_file(const loading *work, const piece *tensor, sweep_worker *worker) {
+    uint64_t band = band_bytes(tensor);
+    uint64_t step = work->band_hashes ? max_u64(SWEEP_CHUNK / band, 1) * band : RECHECK_CHUNK;
+    uint8_t *bytes = os_pages_allocate(step, false);
+    bool ok = bytes || fail_memory(&worker->error);
+    for (uint64_t done = 0; ok && done < tensor->size; done += step) {
+        size_t size = min_u64(step, tensor->size - done);
+        ok = container_read(work->trunk->file, tensor->offset + done, bytes, size, &worker->error) &&
              sweep_advance(worker, size);
-        hash_stream_add(worker->hash, bands, size);
-        for (size_t at = 0; at < size; at += band)
-            work->band_hashes[(done + at) / band] = hash_bytes(bands + at, min_u64(band, size - at));
+        hash_stream_add(worker->hash, bytes, size);
+        for (size_t at = 0; work->band_hashes && at < size; at += band)
+            work->band_hashes[(done + at) / band] = hash_bytes(bytes + at, min_u64(band, size - at));
     }
-    os_pages_free(bands, step);
+    os_pages_free(bytes, step);
     return ok;
 }
 
@@ -140,8 +144,8 @@ static bool load_tensor(void *context, size_t index, sweep_worker *worker) {
     const piece *tensor = first_tensor(file) + tensor_count(file) - 1 - index;
     if (!is_wanted(work, tensor))
         return true;
-    return (is_kept(work->trunk, tensor) ? hash_kept(work, tensor, worker)
-                                         : hash_bands(work, tensor, worker)) &&
+    bool brings_in = is_kept(work->trunk, tensor) && !work->spares_copy;
+    return (brings_in ? hash_kept : hash_in_file)(work, tensor, worker) &&
            container_check_hash(file, tensor, hash_stream_digest(worker->hash), &worker->error);
 }
 
@@ -176,7 +180,7 @@ bool trunk_load(host_trunk *trunk, uint32_t gpu_layers, const sluice_monitor *mo
 }
 
 bool trunk_recheck(const host_trunk *trunk, sluice_error *error) {
-    return load_tensors((loading){trunk, .spares_copy = true}, NULL, error);
+    return load_tensors((loading){trunk, .spares_copy = !trunk->mapping.data}, NULL, error);
 }
 
 /* ---- The embedding ---- */

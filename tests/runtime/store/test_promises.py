@@ -9,11 +9,14 @@ import resource
 import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import models
 from support.caps import MIB, sanitized
+from support.serving import TEXT, serving
 
 IDS = random.Random(1).choices(range(256), k=24)
 STREAMED = ("--ram", "64M")
@@ -131,6 +134,31 @@ def test_a_container_that_changes_during_a_run_is_an_error(sluice, wide, tmp_pat
     model.unlink()
     assert process.returncode == 1
     assert "model.slab" in complaint
+
+
+@linux_only
+def test_checking_a_touched_container_takes_little_memory(sluice, wide_config, tmp_path):
+    """The budget has none set aside for it."""
+    if sanitized(sluice):
+        pytest.skip("a sanitizer's own memory counts too")
+    config, model = tmp_path / "config.json", tmp_path / "model.slab"
+    large_trunk = {"num_attention_heads": 128, "num_key_value_heads": 128, "num_experts": 8}
+    config.write_text(json.dumps(json.loads(wide_config.read_text()) | large_trunk))
+    sluice("synth", config, "-o", model)
+    with serving(sluice, model, "--io", "buffered", "--gpu", "off", "--ctx", 64, "--no-heat") as server:
+        while "1" in server.json("/status")["tiers"]:  # until no expert is left on disk
+            time.sleep(0.01)
+        server.json(TEXT, {"prompt": [1], "max_tokens": 1})
+        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # forgets the peak so far
+        before = peak_of(server.process)
+        model.touch()
+        server.json(TEXT, {"prompt": [2], "max_tokens": 1})
+        assert peak_of(server.process) - before < 4 * MIB
+    model.unlink()
+
+
+def peak_of(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
 
 
 def limit_locking():
