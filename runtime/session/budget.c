@@ -27,7 +27,7 @@ enum {
 enum { BYTES_PER_TOKEN_ID = 128, BYTES_PER_SLAB = 256 };
 
 uint64_t spare_memory(void) {
-    /* The trunk is file cache, which the system drops first: leave enough that it has no need to. */
+    /* Leaves enough that the system has no need to drop mapped weights, or to swap copied ones. */
     uint64_t available = os_memory_now().available;
     return saturating_sub(available, min_u64(available / 16 + 32 * MIB, 2 * GIB));
 }
