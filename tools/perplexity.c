@@ -264,10 +264,14 @@ static json_t *reads_to_json(const routing_trial *trial) {
                      (json_int_t)trial->exact_bytes_read, "cached_bytes", (json_int_t)trial->cached_bytes);
 }
 
-static void print_reads(const routing_trial *trial, size_t tokens) {
+static void print_reads(const routing_trial *trial, const tally *sums) {
+    size_t tokens = sums->tokens;
     cli_print("read a token     %s, with %s cached\n", size_format(trial->bytes_read / tokens).text,
               size_format(trial->cached_bytes).text);
-    if (trial->exact_bytes_read)
+    /* With the same choices, the bytes differ only by how far the loading in the background had come. */
+    if (sums->divergence == 0 || !trial->exact_bytes_read)
+        cli_print("bytes saved      none, as no choice was changed\n");
+    else
         cli_print("bytes saved      %.1f%% of exact routing's %s\n",
                   100 * (1 - (double)trial->bytes_read / (double)trial->exact_bytes_read),
                   size_format(trial->exact_bytes_read / tokens).text);
@@ -300,7 +304,7 @@ static bool print_result(const settings *given, const evaluation *work, sluice_e
             "reference        %.4f (%+.2f%% from it)\nKL divergence    %.6f nats\ntop-1 agreement  %.2f%%\n",
             reference, 100 * (perplexity / reference - 1), divergence, 100 * agreement);
     if (given->routing > 0)
-        print_reads(&work->trial, sums->tokens);
+        print_reads(&work->trial, sums);
     return true;
 }
 

@@ -30,11 +30,18 @@ def test_perplexity_weighs_the_bytes_saved_against_the_divergence(sluice, wide, 
     assert list((tmp_path / "cache" / "sluice").iterdir()) == []  # neither logits nor heat
 
 
+def test_perplexity_prints_the_share_saved(sluice, wide):
+    text = sluice("perplexity", wide, *IDS, *STREAMED, "--windows", 1, "--routing", 2).stdout
+    read, saved, exact = map(float, re.search(r"token +(\S+) MiB.*\nbytes saved +(\S+)% .* (\S+) MiB", text).groups())
+    assert saved == pytest.approx(100 * (1 - read / exact), abs=1)
+
+
 def test_a_model_that_fits_does_not_diverge(sluice):
     flags = ("--ids", models.id_list(range(40)), "--ctx", 16, "--second-half", "--routing", "cached")
     done = sluice("perplexity", models.container(sluice), *flags)
     assert done.stderr.count(NOTE) == 1
     assert re.search(r"14 tokens.*\n.*\nKL divergence +0\.000000 .*\n.* 100\.00%\nread a token", done.stdout)
+    assert "none, as no choice was changed" in done.stdout
 
 
 @pytest.mark.parametrize(
