@@ -52,16 +52,19 @@ SANITIZER_RUN := ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTI
                  TSAN_OPTIONS=allocator_may_return_null=1 $(shell setarch -R true 2>/dev/null && echo setarch -R)
 SANITIZED = BUILD=$(BUILD)/sanitized NVCC= CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 # Not the thread pool: ThreadSanitizer cannot see inside libgomp, and takes its hand-overs for races.
-THREADED = BUILD=$(BUILD)/threads CFLAGS='-O1 -g1 -fsanitize=thread' \
+THREADED = BUILD=$(BUILD)/threads NVCC= CFLAGS='-O1 -g1 -fsanitize=thread' \
            ONLY='tests/runtime/store tests/base/test_files'
+# The server's tests compute on one thread. These are those with many connections and little to compute.
+THREADED_SERVER_TESTS := guards or slow_readers or fails_or_leaves or long_prompts or in_a_stream or can_spare
 
 test-sanitized: $(PYTHON_READY)
 	@$(MAKE) $(PARALLEL) $(SANITIZED) all test-programs
 	@$(SANITIZER_RUN) $(MAKE) --no-print-directory $(SANITIZED) PYTHON=$(PYTHON) check
 
-test-threads:
-	@$(MAKE) $(PARALLEL) $(THREADED) test-programs
+test-threads: $(PYTHON_READY)
+	@$(MAKE) $(PARALLEL) $(THREADED) all test-programs
 	@$(SANITIZER_RUN) $(MAKE) --no-print-directory $(THREADED) check-c
+	$(SANITIZER_RUN) $(PYTHON) -m pytest -q --sluice $(BUILD)/threads/sluice tests/tools/server -k '$(THREADED_SERVER_TESTS)'
 
 reference-python:
 	$(call cached_venv,reference)

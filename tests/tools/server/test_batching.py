@@ -6,7 +6,7 @@ import json
 import random
 
 import pytest
-from support import models
+from support import models, prediction
 from support.peak import least_budget, serving_within
 from support.reciter import reciter
 from support.serving import CHAT, TEXT, joined, serving, user
@@ -90,6 +90,16 @@ def test_choices_fork_one_prompt(sluice, family, parallel):
     assert steps == (11 if parallel == 64 else 33)
 
 
+def test_together_with_drafts_from_the_prediction_layer(sluice, tmp_path):
+    model = tmp_path / "m.slab"
+    sluice("convert", prediction.able_checkpoint("qwen3_5_moe_text", tmp_path / "checkpoint"), "-o", model)
+    bodies = [body | {"temperature": 0.3, "n": 2} for body in REQUESTS[3:]]
+    with serving(sluice, model, "--parallel", 1, "--draft", "off") as server:
+        wanted = [server.json(TEXT, body)["choices"] for body in bodies]
+    with serving(sluice, model, "--draft", "mtp", "--batch", 100) as server:
+        assert choices_of(server.together(TEXT, bodies)) == wanted
+
+
 def test_choices_of_a_chat_in_a_stream(sluice):
     body = {"messages": user("hi"), "n": 3, "max_tokens": 20, "temperature": 1, "seed": 1}
     with serving(sluice, models.container(sluice)) as server:
@@ -136,8 +146,8 @@ def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
     slow = ("--kernels", "plain", "--batch", 32, "--ctx", 1 << 17)
     with serving(sluice, endless, *slow) as server, contextlib.ExitStack() as stack:
         for n in range(16):
-            stack.enter_context(server.start(TEXT, {"prompt": [n] * 100_000}))
-        server.wait_for(requests_running=1, requests_waiting=15)
+            stack.enter_context(server.start(TEXT, {"prompt": [n] * 50_000}))
+        server.wait_for(timeout=60, requests_running=1, requests_waiting=15)
         assert server.json(TEXT, {"prompt": [20], "max_tokens": 40})["choices"][0]["text"] == "all well" * 20
         assert server.metrics()["requests_total"] == 1
 

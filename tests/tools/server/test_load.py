@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from support import models
-from support.serving import CHAT, joined, serving, user
+from support.peak import least_budget, serving_within
+from support.serving import CHAT, TEXT, joined, serving, user
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +48,39 @@ def test_right_answers_and_flat_memory(sluice):
     # AddressSanitizer holds on to what is freed, and reports leaks itself.
     if b"__asan_init" not in Path(sluice.program).read_bytes():
         assert memory[-1] - memory[0] < 3
+
+
+def random_request(chance):
+    """Prompts share openings of any length, and some replies cross several pages."""
+    prompt = random.Random(chance.randrange(2)).choices(range(256), k=chance.choice([0, 20, 230, 300]))
+    prompt += chance.choices(range(256), k=chance.choice([1, 9, 100]))
+    body = {"prompt": prompt, "max_tokens": chance.choice([1, 30, 600]), "n": chance.choice([1, 1, 3])}
+    return body | {
+        "seed": chance.randrange(99),
+        "temperature": chance.choice([0, 1]),
+        "logprobs": 1,
+        "ignore_eos": True,
+    }
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_crowd_under_a_tight_budget_gets_the_bits_of_each_alone(sluice, seed):
+    chance = random.Random(seed)
+    model = models.bulky(sluice, ["qwen3_moe", "qwen3_5_moe_text", "gpt_oss"][seed % 3])
+    bodies = [random_request(chance) for _ in range(9)]
+    with serving(sluice, model, "--ctx", 1024, "--parallel", 1, "--draft", "off") as alone:
+        wanted = [alone.json(TEXT, body)["choices"] for body in bodies]
+
+    def ask(number):
+        with server.start(TEXT, bodies[-number] | {"stream": True}) as left:
+            left.getresponse().read(number * 100)
+        return server.json(TEXT, bodies[number])["choices"]
+
+    flags = ("--ctx", 1024, "--max-body", "64K", "--io", chance.choice(["direct", "buffered", "mmap"]))
+    flags += ("--draft", chance.choice(["auto", "lookup"]), "--parallel", chance.choice([3, 64]))
+    budget = least_budget(sluice, "serve", model, "--threads", 1, *flags) + [5, 11][seed // 3]
+    with serving_within(sluice, budget, model, *flags) as server, ThreadPoolExecutor(len(bodies)) as pool:
+        assert list(pool.map(ask, range(len(bodies)))) == wanted
+        metrics = server.metrics()
+    print("evictions:", metrics["evictions_total"], "steps:", metrics["decode_steps_total"])
+    assert metrics["requests_failed_total"] == 0

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 
 import pytest
 from support import models
@@ -12,7 +13,7 @@ from support.serving import CHAT, TEXT, user
 
 HI = {"messages": user("hi"), "max_tokens": 2}
 # Each token comes to 1.5 KiB, so these outgrow what a socket buffers.
-WORDY = {"messages": user("hi"), "logprobs": True, "top_logprobs": 20, "max_tokens": 4000, "temperature": 0}
+WORDY = {"messages": user("hi"), "logprobs": True, "top_logprobs": 20, "max_tokens": 8000, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +60,23 @@ def test_a_request_gets_the_memory_that_the_expert_cache_can_spare(sluice):
 
 def test_slow_readers_pause_only_their_own_replies(sluice, endless):
     with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
-        readers = [stack.enter_context(server.stalled(CHAT, WORDY | {"stream": True})) for _ in range(8)]
-        server.wait_for(timeout=60, replies_paused=8)
+        bodies = [WORDY | {"stream": True, "max_tokens": count} for count in (1000, *[8000] * 7)]
+        readers = [stack.enter_context(server.stalled(CHAT, body)) for body in bodies]
+        steps = -1
+        while steps < (steps := server.metrics().get("decode_steps_total", 0)) or steps == 0:
+            assert server.metrics()["requests_total"] == 0
+            time.sleep(0.2)
         assert server.json(CHAT, HI)["choices"][0]["message"]["content"] == "all well"
-        assert server.metrics()["requests_running"] == 8
-        events = readers[3].getresponse().read().decode()
-        assert "".join(re.findall('"content":"(.*?)"', events)) == "all well" * 2000
+        assert server.metrics()["requests_running"] == 8 and steps < 1000
+        events = readers[0].getresponse().read().decode()
+        assert "".join(re.findall('"content":"(.*?)"', events)) == "all well" * 500
         assert events.endswith("data: [DONE]\n\n")
 
 
+@pytest.mark.slow
 def test_a_whole_reply_is_written_as_it_is_read(sluice, endless):
     with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
-        bodies = [WORDY | {"max_tokens": count} for count in (100, *[8000] * 6)]
+        bodies = [WORDY | {"max_tokens": count} for count in (100, *[8000] * 7)]
         responses = [each.getresponse() for each in [stack.enter_context(server.stalled(CHAT, b)) for b in bodies]]
         choice = json.load(responses[0])["choices"][0]
         assert [item["token"] for item in choice["logprobs"]["content"]] == ["all", " well"] * 50
