@@ -29,7 +29,7 @@ def text(chance, length):
 
 
 def fitting_or_huge(chance, context, most):
-    return text(chance, size(chance, 1 << 16, most) if chance.random() < 0.25 else chance.randint(1, context // 3))
+    return text(chance, size(chance, 1 << 16, most) if chance.random() < 0.35 else chance.randint(1, context // 3))
 
 
 class Load:
@@ -97,11 +97,16 @@ def request(chance, context):
     prompt = fitting_or_huge(chance, context, 300_000)
     if chance.random() < 0.3:
         return TEXT, body | {"prompt": prompt, "logprobs": 20}
-    values = json.dumps({"a": [{}] * size(chance, 1, 400_000)}, separators=(",", ":"))
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": values}}]}
     tool = {"function": {"name": "f", "parameters": [{}] * size(chance, 1, 30_000)}}
     body |= chance.choice([{}, {"logprobs": True, "top_logprobs": 20}, {"tools": [tool]}])
-    return CHAT, body | {"messages": [*chance.choice([[], [], [call]]), *user(prompt)]}
+    return CHAT, body | {"messages": user(prompt)}
+
+
+def greedy_request(chance):
+    """It is within --max-body, and takes a hundred times that to parse or to tokenize."""
+    values = json.dumps({"a": [{}] * chance.randint(200_000, 600_000)}, separators=(",", ":"))
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": values}}]}
+    return CHAT, {"max_tokens": 1, "messages": chance.choice([[call], [call], user("th" * 250_000)])}
 
 
 def serve(load):
@@ -113,12 +118,14 @@ def serve(load):
         serving_within(load.sluice, load.budget("serve"), load.model, *load.flags) as server,
         contextlib.ExitStack() as stack,
     ):
+        server.json(TEXT, {"prompt": chance.choices(range(256), k=200), "max_tokens": 1})  # fills the expert cache
         for _ in range(idle):
             stack.enter_context(server.socket())
         for _ in range(chance.randint(0, 3)):
             with contextlib.suppress(ConnectionError):
                 stack.enter_context(server.stalled(*request(chance, load.context)))
         requests = [request(chance, load.context) for _ in range(chance.randint(1, 10))]
+        requests.append(greedy_request(chance))
         for path in (CHAT, TEXT):
             for status, reply in server.together(path, [body for each, body in requests if each == path]):
                 assert status in (200, 400, 413, 429) and '{"error"' not in reply[1:], reply[-300:]

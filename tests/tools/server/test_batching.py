@@ -112,11 +112,19 @@ def test_choices_of_a_chat_in_a_stream(sluice):
         assert own[-1]["choices"][0]["finish_reason"] == choice["finish_reason"]
 
 
-def test_prompts_that_arrive_together_compute_their_opening_once(sluice):
-    bodies = [request(ids(0, 400) + ids(n, 20), 1, n) for n in range(1, 7)]
-    with serving(sluice, models.container(sluice), "--kernels", "plain", "--batch", 64) as server:
+@pytest.fixture(scope="module")
+def endless(sluice, tmp_path_factory):
+    return reciter(sluice, tmp_path_factory.mktemp("endless"), ["all", " well"], endless=True)
+
+
+def test_prompts_that_arrive_together_compute_their_opening_once(sluice, endless):
+    """They arrive during a piece of a long prompt, and several would fit in the next."""
+    bodies = [request(ids(0, 100) + ids(n, 10), 1, n) for n in range(1, 9)]
+    slow = ("--kernels", "plain", "--batch", 256, "--ctx", 1 << 17)
+    with serving(sluice, endless, *slow) as server, server.start(TEXT, {"prompt": [7] * 50_000}):
+        server.wait_for(requests_running=1)
         replies = [json.loads(text) for _, text in server.together(TEXT, bodies)]
-    assert sorted(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)[1] > 400 - 32
+    assert sorted(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)[1] > 100 - 32
 
 
 def test_one_that_fails_or_leaves_does_not_touch_the_others(sluice, tmp_path):
@@ -135,11 +143,6 @@ def test_one_that_fails_or_leaves_does_not_touch_the_others(sluice, tmp_path):
         with server.start(TEXT, request([7], 2000, 0) | {"stream": True, "temperature": 0}):
             pass
         assert outcomes(server.together(TEXT, bodies)) == wanted
-
-
-@pytest.fixture(scope="module")
-def endless(sluice, tmp_path_factory):
-    return reciter(sluice, tmp_path_factory.mktemp("endless"), ["all", " well"], endless=True)
 
 
 def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
