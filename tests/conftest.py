@@ -21,7 +21,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 def pytest_addoption(parser):
     parser.addoption("--sluice", default=str(ROOT / "build" / "sluice"), help="the program under test")
     parser.addoption("--kills", type=int, default=5, help="how often each test in tests/faults kills it")
-    parser.addoption("--loads", type=int, default=10, help="how many random loads test_budget.py runs")
+    parser.addoption("--loads", type=int, default=5, help="how many random loads test_budget.py runs")
 
 
 class Sluice:

@@ -131,7 +131,11 @@ def with_transcript(saved, transcript):
     saved.write_bytes(content + struct.pack("<Q", xxhash.xxh3_64_intdigest(content)))
 
 
-@pytest.mark.parametrize(("more", "enough"), [(EMPTY_OBJECTS, 110), ("a" * 20 * MIB, 150)], ids=["values", "text"])
+@pytest.mark.parametrize(
+    ("more", "enough"),
+    [(EMPTY_OBJECTS, 110), pytest.param("a" * 20 * MIB, 150, marks=pytest.mark.slow)],
+    ids=["values", "text"],
+)
 def test_a_saved_conversation(sluice, long_model, tmp_path, more, enough):
     saved = tmp_path / "saved"
     sluice("chat", long_model, *ONE_THREAD, input=f"Hello\n/save {saved}\n")

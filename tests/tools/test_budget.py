@@ -1,12 +1,13 @@
 """--ram holds as a property: random commands, budgets, ways of reading and loads, with the peak taken from outside.
 
-Each load follows from its number. `--loads N` runs the first N.
+Each load follows from its number. `--loads N` runs the first N, and the slow tests go on to 40.
 """
 
 import contextlib
 import json
 import random
 
+import pytest
 from support import models
 from support.peak import least_budget, run_within, serving_within
 from support.serving import CHAT, TEXT, user
@@ -15,7 +16,9 @@ WORDS = ["lock ", "gate\n", "écluse ", "水门", "\x01", '"', "a" * 40, "  ", "
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("number", range(metafunc.config.getoption("--loads")))
+    count = metafunc.config.getoption("--loads")
+    more = [pytest.param(number, marks=pytest.mark.slow) for number in range(count, 40)]
+    metafunc.parametrize("number", [*range(count), *more])
 
 
 def size(chance, least, most):

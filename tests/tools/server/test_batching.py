@@ -17,6 +17,10 @@ CONTEXT = ("--ctx", 1024)
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 1}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def ids(seed, count):
     return random.Random(seed).choices(range(256), k=count)
 
@@ -53,7 +57,7 @@ def test_together_as_alone(sluice, family):
     assert metrics["decode_steps_total"] < metrics["completion_tokens_total"] - 2 * len(REQUESTS)
 
 
-@pytest.mark.parametrize(("family", "spare"), list(zip(FAMILIES, (1, 1, 5), strict=True)))
+@pytest.mark.parametrize(("family", "spare"), [slow("qwen3_moe", 1), ("qwen3_5_moe_text", 1), slow("gpt_oss", 5)])
 def test_replies_that_outgrow_the_budget_take_turns(sluice, family, spare):
     """Both fit when they start, but not once they reach a third page."""
     model, body = models.bulky(sluice, family), request(ids(0, 250), 280, 7) | {"n": 2}
@@ -67,7 +71,7 @@ def test_replies_that_outgrow_the_budget_take_turns(sluice, family, spare):
         assert server.metrics()["evictions_total"] > 0
 
 
-@pytest.mark.parametrize("spare", [0, 12])
+@pytest.mark.parametrize("spare", [slow(0), 12])
 def test_streamed_under_a_tight_budget(sluice, spare):
     model, flags = models.bulky(sluice), (*CONTEXT, "--max-body", "4K")
     budget = least_budget(sluice, "serve", model, "--threads", 1, *flags) + spare
@@ -120,8 +124,8 @@ def endless(sluice, tmp_path_factory):
 def test_prompts_that_arrive_together_compute_their_opening_once(sluice, endless):
     """They arrive during a piece of a long prompt, and several would fit in the next."""
     bodies = [request(ids(0, 100) + ids(n, 10), 1, n) for n in range(1, 9)]
-    slow = ("--kernels", "plain", "--batch", 256, "--ctx", 1 << 17)
-    with serving(sluice, endless, *slow) as server, server.start(TEXT, {"prompt": [7] * 50_000}):
+    flags = ("--kernels", "plain", "--batch", 256, "--ctx", 1 << 17)
+    with serving(sluice, endless, *flags) as server, server.start(TEXT, {"prompt": [7] * 50_000}):
         server.wait_for(requests_running=1)
         replies = [json.loads(text) for _, text in server.together(TEXT, bodies)]
     assert sorted(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)[1] > 100 - 32
@@ -146,8 +150,8 @@ def test_one_that_fails_or_leaves_does_not_touch_the_others(sluice, tmp_path):
 
 
 def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
-    slow = ("--kernels", "plain", "--batch", 32, "--ctx", 1 << 17)
-    with serving(sluice, endless, *slow) as server, contextlib.ExitStack() as stack:
+    flags = ("--kernels", "plain", "--batch", 32, "--ctx", 1 << 17)
+    with serving(sluice, endless, *flags) as server, contextlib.ExitStack() as stack:
         for n in range(16):
             stack.enter_context(server.start(TEXT, {"prompt": [n] * 50_000}))
         server.wait_for(timeout=60, requests_running=1, requests_waiting=15)
@@ -155,6 +159,7 @@ def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
         assert server.metrics()["requests_total"] == 1
 
 
+@pytest.mark.slow
 def test_a_prompt_gives_up_its_large_pass_for_a_newcomer(sluice, tmp_path):
     source = models.copy_checkpoint("qwen3_moe", tmp_path / "deep", num_hidden_layers=32)
     sluice("synth", source, "-o", tmp_path / "deep.slab", "--align", "4K")

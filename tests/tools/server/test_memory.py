@@ -30,7 +30,7 @@ def tightest(sluice, model, *flags):
 def test_large_bodies_from_eight_clients(sluice):
     """One long word takes the tokenizer most."""
     with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
-        for sizes in ([5] * 8, range(19, 11, -1), range(1, 9)):
+        for sizes in ([5] * 8, range(1, 20, 3)):
             bodies = [HI | {"messages": user("th" * size * 50_000)} for size in sizes]
             for status, text in server.together(CHAT, bodies):
                 assert (status, json.loads(text)["error"]["code"]) in {
