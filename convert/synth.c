@@ -19,16 +19,24 @@ typedef struct {
 
 static bool is_norm(tensor_role role) {
     static const bool norms[TENSOR_ROLES] = {
-        [ROLE_FINAL_NORM] = true,        [ROLE_MIXER_NORM] = true,     [ROLE_FFN_NORM] = true,
-        [ROLE_QUERY_NORM] = true,        [ROLE_KEY_NORM] = true,       [ROLE_DELTA_NORM] = true,
-        [ROLE_LATENT_QUERY_NORM] = true, [ROLE_LATENT_KV_NORM] = true, [ROLE_INDEXER_KEY_NORM] = true,
+        [ROLE_FINAL_NORM] = true,
+        [ROLE_MIXER_NORM] = true,
+        [ROLE_FFN_NORM] = true,
+        [ROLE_QUERY_NORM] = true,
+        [ROLE_KEY_NORM] = true,
+        [ROLE_DELTA_NORM] = true,
+        [ROLE_LATENT_QUERY_NORM] = true,
+        [ROLE_LATENT_KV_NORM] = true,
+        [ROLE_INDEXER_KEY_NORM] = true,
+        [ROLE_PREDICTION_EMBEDDING_NORM] = true,
+        [ROLE_PREDICTION_HIDDEN_NORM] = true,
     };
     return norms[role];
 }
 
 static spread spread_of(const model_desc *desc, const matrix_slot *slot) {
     float neutral = 1 / sqrtf((float)slot->columns),
-          branch = neutral / sqrtf(2.0f * (float)desc->layer_count);
+          branch = neutral / sqrtf(2.0f * (float)main_layers(desc));
     if (slot->piece->kind == PIECE_SLAB)
         return (spread){0, slot->index == SLAB_DOWN ? branch : neutral};
     tensor_role role = slot->piece->role;
@@ -145,10 +153,20 @@ static bool add_tokenizer(job *work, sluice_error *error) {
     return !text->failed || fail_memory(error);
 }
 
+/* As in a conversion, the main model does without prediction layers that cannot be had. */
+static void add_prediction_layers(job *work) {
+    sluice_error flaw;
+    if (recipe_offers_prediction(work->recipe) && !recipe_add_prediction_layers(work->recipe, &flaw))
+        parallel_job_note(work->parallel, "leaving out the prediction layers: %s", flaw.message);
+}
+
 static bool synthesize(job *work, const char *config, sluice_error *error) {
     if (work->options.calibration)
         return fail(error, SLUICE_E_ARGUMENT, "random weights cannot be calibrated");
-    return job_open_config(work, config, error) && add_tokenizer(work, error) &&
+    if (!job_open_config(work, config, error))
+        return false;
+    add_prediction_layers(work);
+    return add_tokenizer(work, error) &&
            job_write(work, "random weights", (weight_supplier){encode_random, work, false}, error);
 }
 

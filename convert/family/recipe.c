@@ -72,6 +72,10 @@ static layer_desc describe_prediction_layer(const model_desc *desc) {
     return layer;
 }
 
+bool recipe_offers_prediction(const recipe *self) {
+    return self->offered_layers > 0;
+}
+
 bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
     model_desc *desc = &self->desc;
     /* Under a prefix of their own, checkpoints have only one input projection. */
@@ -85,7 +89,10 @@ bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
     layer_desc layer = describe_prediction_layer(desc);
     for (; desc->prediction_layers < self->offered_layers; desc->prediction_layers++)
         desc->layers[desc->layer_count++] = layer;
-    return description_validate(desc, error);
+    if (description_validate(desc, error))
+        return true;
+    drop_prediction_layers(desc);
+    return false;
 }
 
 void recipe_follow(recipe *self, const model_desc *stored) {

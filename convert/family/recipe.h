@@ -16,7 +16,9 @@ typedef struct recipe recipe;
 recipe *recipe_create(const json_t *config, uint32_t layer_limit, sluice_error *error);
 void recipe_free(recipe *self);
 
-/* Appends the prediction layers that the config counts. recipe_bind does that for a checkpoint with any. */
+/* Whether the config counts any prediction layers. */
+bool recipe_offers_prediction(const recipe *self);
+/* Appends them, or after a failure none. recipe_bind does that for a checkpoint with any. */
 bool recipe_add_prediction_layers(recipe *self, sluice_error *error);
 
 /* Takes from the description of a container what its config does not decide. */

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import models
+from support import models, prediction
 from support.checkpoints import moe_shapes, read_tensors
 
 
@@ -22,10 +22,27 @@ def assert_sane(logits):
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_has_the_shape_of_the_converted_model_and_runs(sluice, tmp_path, family):
     model = tmp_path / "m.slab"
-    sluice("synth", models.checkpoint(family), "-o", model)
+    # The fixtures' checkpoints lack the prediction layers that their configs count.
+    sluice("synth", models.copy_checkpoint(family, tmp_path / "config", num_nextn_predict_layers=0), "-o", model)
     real, synthetic = (sluice.json("inspect", path) for path in (models.container(sluice, family), model))
     assert all(synthetic[key] == real[key] for key in ("description", "slab_geometry", "weights"))
     assert np.isfinite(models.logits(sluice, model, range(8))).all()
+
+
+@pytest.mark.parametrize("family", prediction.FAMILIES)
+def test_has_the_prediction_layers_of_the_converted_model(sluice, tmp_path, family):
+    source, paths = prediction.checkpoint(family, tmp_path / "source"), (tmp_path / "real.slab", tmp_path / "m.slab")
+    sluice("convert", source, "-o", paths[0])
+    sluice("synth", source, "-o", paths[1])
+    real, synthetic = (sluice.json("inspect", path) for path in paths)
+    assert all(synthetic[key] == real[key] for key in ("description", "slab_geometry", "weights"))
+    assert 0.3 < models.logits(sluice, paths[1], range(32), "--prediction-layer", 1).std() < 3
+
+
+def test_does_without_prediction_layers_that_cannot_be_had(sluice, tmp_path):
+    source = models.copy_checkpoint("deepseek_v3", tmp_path / "source", num_nextn_predict_layers=9)
+    assert "past the limit of 8" in sluice("synth", source, "-o", tmp_path / "m.slab").stderr
+    assert sluice.json("inspect", tmp_path / "m.slab")["format"] == 1
 
 
 @pytest.mark.parametrize("tied", [False, True])
