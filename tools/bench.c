@@ -2,10 +2,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "base/os.h"
 #include "base/random.h"
 #include "base/size.h"
 #include "sluice/placement.h"
+#include "tools/draft_costs.h"
 #include "tools/flags.h"
 #include "tools/model.h"
 #include "tools/speed.h"
@@ -23,6 +25,7 @@ typedef struct {
     uint64_t seed;
     bool warm_up, limits, json;
     float routing;
+    sluice_draft draft;
     model_flags model;
 } settings;
 
@@ -38,6 +41,9 @@ static const cli_option options[] = {
      "sequences that share each pass; the rates are their totals (default: 1)"},
     {CLI_FIELD(settings, warm_up), "--warmup", "run each phase once before timing it"},
     {CLI_FIELD(settings, seed), "--seed S", "of the random tokens"},
+    {CLI_FIELD(settings, draft), "--draft auto|off|lookup|mtp",
+     "also time passes with drafts from that source, and find the acceptance at which they pay (default: "
+     "off)"},
     {CLI_FIELD(settings, json), "--json", "print the result as JSON"},
     {CLI_FIELD(settings, limits), "--limits", "measure the drive's and memory's own rates under --json too"},
     ROUTING_FLAG(settings, routing),
@@ -60,6 +66,7 @@ typedef struct {
     int32_t *ids; /* [sequences, longest]: the --depth tokens, then those that are timed */
     uint64_t longest;
     phase prefill, decode;
+    draft_costs drafts;
     /* Copies, which stay valid after the model is closed. */
     sluice_model_info info;
     char family[32], kernels[32], gpu[128];
@@ -68,7 +75,10 @@ typedef struct {
 } benchmark;
 
 static uint64_t longest_sequence(const settings *given) {
-    return given->depth + max_u64(given->prefill, given->decode);
+    uint64_t longest = given->depth + max_u64(given->prefill, given->decode);
+    return given->draft == SLUICE_DRAFT_OFF
+               ? longest
+               : max_u64(longest, time_drafts_context(given->depth, given->decode));
 }
 
 static int32_t *ids_of(const benchmark *work, uint32_t sequence) {
@@ -178,10 +188,12 @@ static bool time_model(const settings *given, sluice_model *model, benchmark *wo
     draw_tokens(work, 0, given->depth);
     bool ok = open_sessions(model, work, error) && time_phase(given, work, &work->prefill, error) &&
               time_phase(given, work, &work->decode, error);
-    sluice_model_stats(model, &work->at_end);
     for (uint32_t i = 0; i < work->sequences; i++)
         sluice_session_free(work->sessions[i]);
     free(work->ids);
+    if (ok && given->draft != SLUICE_DRAFT_OFF)
+        ok = time_drafts(model, given->depth, given->decode, given->seed, &work->drafts, error);
+    sluice_model_stats(model, &work->at_end);
     if (!ok && error->status == SLUICE_E_MEMORY && work->sequences > 1)
         error_prefix(error, "--parallel %u", (unsigned)work->sequences);
     return ok;
@@ -318,12 +330,16 @@ static void print_report(const settings *given, const benchmark *work) {
               size_format(work->info.ram).text);
     print_phase(given, work, &work->prefill);
     print_phase(given, work, &work->decode);
+    print_draft_costs(&work->drafts);
 }
 
 static bool bench(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     if (given->prefill == 0 && given->decode == 0)
         return fail(error, SLUICE_E_ARGUMENT, "-p 0 and -n 0 leave nothing to time");
+    if (given->draft != SLUICE_DRAFT_OFF && (given->decode == 0 || given->parallel > 1))
+        return fail(error, SLUICE_E_ARGUMENT,
+                    "--draft times the decoding of one sequence; leave out -n 0 and --parallel");
     benchmark work = {
         .sequences = given->parallel,
         .generator = {given->seed},
@@ -337,7 +353,8 @@ static bool bench(const void *parsed, sluice_error *error) {
         saturating_sub(given->parallel * longest_sequence(given) * sizeof *work.ids, MIB);
     /* Random tokens would teach the wrong heat, and learned heat would make one run depend on the last. */
     model_options.forget_heat = true;
-    sluice_model *model = with_routing(open_model(given->path, model_options, error), given->routing, error);
+    sluice_model *model = with_routing(open_drafting_model(given->path, model_options, given->draft, error),
+                                       given->routing, error);
     benchmark unused = work;
     bool ok = model && time_model(given, model, &work, error);
     /* Figures from before and after the loss of a GPU would describe neither it nor the CPU. */
@@ -351,7 +368,10 @@ static bool bench(const void *parsed, sluice_error *error) {
     if (given->limits || !given->json)
         measure_limits(given, &work);
     if (given->json)
-        return cli_print_json(to_json(given, &work), error);
+        return cli_print_json(
+            json_with_members(to_json(given, &work),
+                              json_pack("{s:o}", "drafts", draft_costs_to_json(&work.drafts))),
+            error);
     print_report(given, &work);
     return true;
 }
@@ -368,6 +388,7 @@ const cli_command bench_command = {
                 "sluice bench model.slab --depth 4096 -r 3 --warmup\n"
                 "sluice bench model.slab -p 0 --parallel 8\n",
     .options = CLI_TABLE(options),
-    CLI_DEFAULTS(settings, .prefill = 512, .decode = 128, .repetitions = 1, .parallel = 1),
+    CLI_DEFAULTS(settings, .prefill = 512, .decode = 128, .repetitions = 1, .parallel = 1,
+                 .draft = SLUICE_DRAFT_OFF),
     .run = bench,
 };

@@ -111,3 +111,27 @@ def test_a_damaged_layer_fails_mtp_and_is_left_out_by_auto(sluice, predicting, t
     done = sluice("run", model, *SAMPLED, "--json")
     assert done.stderr.count("drafting without the prediction layer: ") == 1
     assert json.loads(done.stdout)["ids"] == sluice.json("run", predicting, *SAMPLED, "--draft", "off")["ids"]
+
+
+@pytest.mark.parametrize("source", ["lookup", "mtp"])
+def test_bench_finds_the_acceptance_at_which_drafts_pay(sluice, predicting, source):
+    command = ("bench", predicting, "-p", 0, "-n", 14, "--depth", 520, "--threads", 1, "--draft", source)
+    costs = sluice.json(*command)["drafts"]
+    plain, *drafted = costs["passes"]
+    assert [row["drafts"] for row in costs["passes"]] == [0, 1, 2, 3, 5, 7, 15]
+    assert (costs["guess_seconds"] is None) == (source == "lookup")
+    for row in drafted:
+        seconds = row["seconds"] + row["drafts"] * (costs["guess_seconds"] or 0)
+        assert row["cost"] == pytest.approx(seconds / plain["seconds"])
+        if row["break_even"] is None:
+            assert row["cost"] >= 1 + row["drafts"]
+        else:
+            tokens = sum(row["break_even"] ** accepted for accepted in range(1 + row["drafts"]))
+            assert tokens == pytest.approx(max(row["cost"], 1))
+
+
+def test_bench_leaves_drafts_out_unless_asked(sluice, chanting):
+    assert sluice.json("bench", chanting, "-p", 0, "-n", 2)["drafts"] is None
+    assert "a pass without any takes" in sluice("bench", chanting, "-n", 2, "--draft", "auto", "--ram", "100M").stdout
+    assert "leave out -n 0" in sluice.error("bench", chanting, "-n", 0, "--draft", "auto", status=2)
+    assert "has no prediction layer" in sluice.error("bench", chanting, "--draft", "mtp")
