@@ -36,6 +36,12 @@ container_totals container_totals_of(const container *file);
 /* All tensors, then all slabs, then all spares. */
 const piece *container_pieces(const container *file, size_t *count);
 
+static inline bool container_has_spares(const container *file) {
+    size_t count;
+    const piece *pieces = container_pieces(file, &count);
+    return pieces[count - 1].kind == PIECE_SPARE;
+}
+
 /* A positional read of any size. */
 bool container_read(const container *file, uint64_t offset, void *bytes, size_t size, sluice_error *error);
 

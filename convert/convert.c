@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "convert/sections.h"
+#include "convert/upgrade.h"
 
 typedef struct {
     job job;
@@ -175,6 +176,8 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
     job *work = &self->job;
     if (work->options.layers)
         return fail(error, SLUICE_E_ARGUMENT, "only a synthesized model can be cut to fewer layers");
+    if (is_container(source))
+        return upgrade_container(work, source, monitor, error);
     if (!job_open(work, source, "config.json", error))
         return false;
     origin *inputs = work->inputs;
@@ -187,7 +190,7 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
     return open_calibration(work, error) && sections_gather(work, monitor, error) &&
            plan_types(self, error) &&
            job_write(work, inputs->hub ? inputs->name : "folder",
-                     (weight_supplier){encode_rows, self, inputs->hub != NULL}, error);
+                     (weight_supplier){encode_rows, self, .remote = inputs->hub != NULL}, error);
 }
 
 bool sluice_convert(const char *source, const char *output_path, const sluice_convert_options *options,

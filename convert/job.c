@@ -193,7 +193,7 @@ static bool write_planned(job *self, const pipeline *plan, sluice_error *error) 
 
 bool job_write(job *self, const char *source_name, weight_supplier supplier, sluice_error *error) {
     identify_source(self, source_name);
-    if (!add_provenance(self, error))
+    if (!self->sections[SECTION_PROVENANCE].data && !add_provenance(self, error))
         return false;
     for (size_t i = 0; i < SECTION_KINDS; i++)
         self->spec.sections[i] = (section_text){self->sections[i].data, self->sections[i].size};

@@ -42,7 +42,7 @@ bool job_open_config(job *self, const char *config, sluice_error *error);
 bool copy_computed(const job *self, const matrix_slot *slot, const row_run *run);
 
 /* Plans the container and, unless this is a dry run, writes it. `source_name` says, with no date or local
- * path, where the weights come from. */
+ * path, where the weights come from, for a job that has no provenance yet. */
 bool job_write(job *self, const char *source_name, weight_supplier supplier, sluice_error *error);
 
 #endif

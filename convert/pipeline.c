@@ -149,7 +149,9 @@ static bool write_piece(void *context, unsigned worker, size_t index, sluice_err
         return fail_memory(error);
     quantize_loss loss = {0};
     row_run run = {.values = space->values, .encoded = space->encoded, .loss = &loss};
+    const weight_supplier *supplier = &state->plan->supplier;
     return (state->pieces[index].kind == PIECE_SLAB ? write_slab : write_tensor)(state, index, &run, error) &&
+           (!supplier->check || supplier->check(supplier->context, &state->pieces[index], error)) &&
            output_record(state->destination, index, loss, error);
 }
 

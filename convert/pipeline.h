@@ -30,6 +30,8 @@ typedef struct {
     bool (*encode)(void *context, const matrix_slot *slot, const row_run *run, sluice_error *error);
     void *context;
     bool remote; /* calls mostly wait for the network, so use more threads and longer runs */
+    /* May be NULL. Sees each piece with its checksum, before it counts as finished. */
+    bool (*check)(void *context, const piece *written, sluice_error *error);
 } weight_supplier;
 
 typedef struct {

@@ -167,7 +167,7 @@ static bool synthesize(job *work, const char *config, sluice_error *error) {
         return false;
     add_prediction_layers(work);
     return add_tokenizer(work, error) &&
-           job_write(work, "random weights", (weight_supplier){encode_random, work, false}, error);
+           job_write(work, "random weights", (weight_supplier){encode_random, work, .remote = false}, error);
 }
 
 bool sluice_synth(const char *config, const char *output_path, const sluice_convert_options *options,

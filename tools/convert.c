@@ -7,7 +7,9 @@ typedef struct {
 } settings;
 
 static const cli_option options[] = {
-    {CLI_FIELD(settings, source), "SRC", "a folder of safetensors, or hf:ORG/NAME[@REVISION]"},
+    {CLI_FIELD(settings, source), "SRC",
+     "a folder of safetensors, hf:ORG/NAME[@REVISION], or a container whose prediction layers are only "
+     "stored"},
     {CLI_FIELD(settings, flags.options.calibration), "--calibration FILE",
      "from `sluice calibrate`: makes q2, q4 and q6 closer to the source, and seeds the heat"},
     CLI_GROUP(settings, flags, conversion_options, "The container"),

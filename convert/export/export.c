@@ -36,36 +36,6 @@ typedef struct {
     export_plan plan;
 } export_job;
 
-static bool same_model(const model_desc *a, const model_desc *b, const char *path, sluice_error *error) {
-    char *left = description_to_json(a, error);
-    char *right = left ? description_to_json(b, error) : NULL;
-    bool ok =
-        right && (strcmp(left, right) == 0 ||
-                  fail(error, SLUICE_E_UNSUPPORTED,
-                       "%s: its stored config does not describe its weights; export it with the release "
-                       "that converted it",
-                       path));
-    free(left);
-    free(right);
-    return ok;
-}
-
-static bool recover_recipe(export_job *job, sluice_error *error) {
-    const char *path = container_path(job->file);
-    size_t size;
-    char *text = container_section(job->file, SECTION_SOURCE_CONFIG, MAX_SECTION_BYTES, &size, error);
-    job->config = text ? json_parse(text, size, path, JSON_PARSE_ALLOW_NUL, error) : NULL;
-    free(text);
-    if (!job->config)
-        return false;
-    const model_desc *desc = container_description(job->file);
-    job->recipe = recipe_create(job->config, main_layers(desc), error);
-    if (!job->recipe || (desc->prediction_layers && !recipe_add_prediction_layers(job->recipe, error)))
-        return fail_in(error, "%s: stored config", path);
-    recipe_follow(job->recipe, desc);
-    return same_model(desc, recipe_description(job->recipe), path, error);
-}
-
 static bool prepare_folder(const char *folder, uint64_t bytes, sluice_error *error) {
     os_listing listing;
     if (!os_make_folders(folder, error) || !os_list_folder(folder, &listing, error))
@@ -162,9 +132,7 @@ static json_t *make_config(const export_job *job) {
 
 /* The config comes last, so that what a crash leaves behind does not load. */
 static bool write_output(const export_job *job, const sluice_monitor *monitor, sluice_error *error) {
-    size_t count;
-    const piece *pieces = container_pieces(job->file, &count);
-    if (pieces[count - 1].kind == PIECE_SPARE)
+    if (container_has_spares(job->file))
         note(monitor,
              "leaving out the multi-token prediction layers, which this container holds only as spares");
     export_folder folder = {.path = job->folder};
@@ -177,7 +145,7 @@ static bool write_output(const export_job *job, const sluice_monitor *monitor, s
 
 bool sluice_export(const char *path, const char *folder, const sluice_monitor *monitor, sluice_error *error) {
     export_job job = {.folder = folder, .file = container_open(path, error)};
-    bool ok = job.file && recover_recipe(&job, error) &&
+    bool ok = job.file && (job.recipe = recipe_of_container(job.file, &job.config, error)) &&
               export_plan_make(job.file, recipe_tensor_map(job.recipe), &job.plan, error) &&
               prepare_folder(folder, job.plan.bytes, error) && write_output(&job, monitor, error);
     export_plan_free(&job.plan);

@@ -186,9 +186,7 @@ static skip_reason reason_to_skip(const recipe *self, const source_tensor *tenso
     for (size_t i = 0; i < COUNT_OF(SKIPS); i++)
         if (SKIPS[i].matches(name, SKIPS[i].text))
             return SKIPS[i].reason;
-    bool copy =
-        string_ends_with(name, ".embed_tokens.weight") || string_ends_with(name, ".shared_head.head.weight");
-    return copy && is_for_prediction(self, name) ? SKIP_COPY : SKIP_REASONS;
+    return is_copy_of_shared_tensor(name) && is_for_prediction(self, name) ? SKIP_COPY : SKIP_REASONS;
 }
 
 /* NULL if there is none. */

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/checked.h"
 #include "convert/family/blocks.h"
@@ -95,12 +96,45 @@ bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
     return false;
 }
 
-void recipe_follow(recipe *self, const model_desc *stored) {
+/* Takes from the description of a container what its config does not decide. */
+static void follow(recipe *self, const model_desc *stored) {
     self->desc.tied_head &= stored->tied_head;
     /* Earlier releases stored this epsilon for every model with latent attention. */
     for (uint32_t i = 0; i < self->desc.layer_count; i++)
         if (self->desc.layers[i].mixer == MIXER_LATENT && stored->layers[i].latent.norm_eps == 1e-6f)
             self->desc.layers[i].latent.norm_eps = 1e-6f;
+}
+
+static bool same_model(const model_desc *a, const model_desc *b, sluice_error *error) {
+    char *left = description_to_json(a, error);
+    char *right = left ? description_to_json(b, error) : NULL;
+    bool ok =
+        right &&
+        (strcmp(left, right) == 0 ||
+         fail(error, SLUICE_E_UNSUPPORTED,
+              "it does not describe the weights; use the release that converted them, or their checkpoint"));
+    free(left);
+    free(right);
+    return ok;
+}
+
+recipe *recipe_of_container(const container *file, json_t **config, sluice_error *error) {
+    size_t size;
+    char *text = container_section(file, SECTION_SOURCE_CONFIG, MAX_SECTION_BYTES, &size, error);
+    *config = text ? json_parse(text, size, container_path(file), JSON_PARSE_ALLOW_NUL, error) : NULL;
+    free(text);
+    if (!*config)
+        return NULL;
+    const model_desc *stored = container_description(file);
+    recipe *self = recipe_create(*config, main_layers(stored), error);
+    if (self && (!stored->prediction_layers || recipe_add_prediction_layers(self, error))) {
+        follow(self, stored);
+        if (same_model(stored, &self->desc, error))
+            return self;
+    }
+    recipe_free(self);
+    error_prefix(error, "%s: stored config", container_path(file));
+    return NULL;
 }
 
 void recipe_free(recipe *self) {

@@ -7,6 +7,7 @@
 
 #include <jansson.h>
 
+#include "container/container.h"
 #include "convert/family/tensor_map.h"
 
 typedef struct recipe recipe;
@@ -21,8 +22,8 @@ bool recipe_offers_prediction(const recipe *self);
 /* Appends them, or after a failure none. recipe_bind does that for a checkpoint with any. */
 bool recipe_add_prediction_layers(recipe *self, sluice_error *error);
 
-/* Takes from the description of a container what its config does not decide. */
-void recipe_follow(recipe *self, const model_desc *stored);
+/* That of a container, from the config that it stores. The caller releases `*config`, after a failure too. */
+recipe *recipe_of_container(const container *file, json_t **config, sluice_error *error);
 
 /* Valid, and lives as long as the recipe. */
 const model_desc *recipe_description(const recipe *self);

@@ -199,6 +199,11 @@ mapped_tensor map_tensor(const tensor_map *map, uint32_t layer, tensor_role role
     return mapped;
 }
 
+bool is_copy_of_shared_tensor(const char *name) {
+    return string_ends_with(name, ".embed_tokens.weight") ||
+           string_ends_with(name, ".shared_head.head.weight");
+}
+
 const expert_scheme *expert_schemes_of(const tensor_map *map) {
     return map->family->expert_schemes ? map->family->expert_schemes : STANDARD_SCHEMES;
 }

@@ -24,6 +24,9 @@ typedef struct {
 /* Matrix `index` of a tensor that the model has and that is not computed. */
 mapped_tensor map_tensor(const tensor_map *map, uint32_t layer, tensor_role role, uint32_t index);
 
+/* For a name in a prediction layer: whether it repeats the embedding or the head. */
+bool is_copy_of_shared_tensor(const char *name);
+
 const expert_scheme *expert_schemes_of(const tensor_map *map);
 
 typedef struct {

@@ -31,8 +31,8 @@ static void pick_row(const source_view *view, const view_block *block, const flo
     }
 }
 
-static bool read_block(const checkpoint *from, const source_view *view, const view_block *block,
-                       float *values, sluice_error *error) {
+static bool read_block(row_source from, const source_view *view, const view_block *block, float *values,
+                       sluice_error *error) {
     uint64_t width = view->source->columns;
     uint64_t end = selection_at(&view->rows, block->end_row - 1) + 1;
     uint64_t window_rows =
@@ -41,7 +41,7 @@ static bool read_block(const checkpoint *from, const source_view *view, const vi
     bool ok = window || fail_memory(error);
     for (uint32_t row = block->first_row; ok && row < block->end_row;) {
         uint64_t start = selection_at(&view->rows, row), count = min_u64(window_rows, end - start);
-        ok = checkpoint_read_rows(from, view->source, start, count, window, error);
+        ok = from.read(from.context, view->source, start, count, window, error);
         for (; ok && row < block->end_row && selection_at(&view->rows, row) < start + count; row++)
             pick_row(view, block, window + (selection_at(&view->rows, row) - start) * width,
                      values + (row - block->first_row) * block->row_step);
@@ -50,14 +50,24 @@ static bool read_block(const checkpoint *from, const source_view *view, const vi
     return ok;
 }
 
-bool view_read(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count, float *values,
-               sluice_error *error) {
+bool view_read_from(row_source from, const source_view *view, uint32_t first, uint32_t count, float *values,
+                    sluice_error *error) {
     if (count == 0)
         return true;
     if (view_is_plain(view))
-        return checkpoint_read_rows(from, view->source, view->rows.first + first, count, values, error);
+        return from.read(from.context, view->source, view->rows.first + first, count, values, error);
     uint32_t rows = view->rows.count, columns = view->columns.count;
     view_block block = view->transposed ? (view_block){0, rows, first, first + count, 1, rows}
                                         : (view_block){first, first + count, 0, columns, columns, 1};
     return read_block(from, view, &block, values, error);
+}
+
+static bool read_checkpoint(const void *context, const source_tensor *tensor, uint64_t first, uint64_t count,
+                            float *values, sluice_error *error) {
+    return checkpoint_read_rows(context, tensor, first, count, values, error);
+}
+
+bool view_read(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count, float *values,
+               sluice_error *error) {
+    return view_read_from((row_source){read_checkpoint, from}, view, first, count, values, error);
 }

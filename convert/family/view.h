@@ -28,6 +28,16 @@ typedef struct {
 bool view_read(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count, float *values,
                sluice_error *error);
 
+/* What stands in for a checkpoint: `read` does as checkpoint_read_rows. */
+typedef struct {
+    bool (*read)(const void *context, const source_tensor *tensor, uint64_t first, uint64_t count,
+                 float *values, sluice_error *error);
+    const void *context;
+} row_source;
+
+bool view_read_from(row_source from, const source_view *view, uint32_t first, uint32_t count, float *values,
+                    sluice_error *error);
+
 /* Whether the matrix is simply the source's rows from view->rows.first on, so that quantized codes
  * may be carried over as they are. */
 bool view_is_plain(const source_view *view);

@@ -51,7 +51,8 @@ typedef struct {
 } sluice_convert_report;
 
 /* Converts a checkpoint. `source` is a folder of safetensors, or hf:ORG/NAME[@REVISION], which is read
- * from the hub piece by piece (HF_TOKEN, HF_ENDPOINT and the usual proxy and CA variables apply).
+ * from the hub piece by piece (HF_TOKEN, HF_ENDPOINT and the usual proxy and CA variables apply). It may also
+ * be a container that holds its prediction layers only as spares: the output is a copy in which they run.
  *
  * The same source and options always give the same bytes. `output_path` appears only once it is complete and
  * on disk. After a failure, a cancellation or a crash, the same call carries on where that one stopped.

@@ -213,9 +213,10 @@ static bool open_file(sluice_model *model, const char *path, bool with_predictio
     model->file = (with_prediction ? container_open : container_open_main)(path, error);
     if (!model->file || !with_prediction || container_description(model->file)->prediction_layers)
         return model->file;
-    return fail(error, SLUICE_E_UNSUPPORTED,
-                "%s has no prediction layer that can run; if its checkpoint has one, convert that again",
-                path);
+    return fail(error, SLUICE_E_UNSUPPORTED, "%s has no prediction layer that can run; %s", path,
+                container_has_spares(model->file)
+                    ? "`sluice convert` makes a copy of it that can, if the stored ones are whole"
+                    : "if its checkpoint has one, convert that again");
 }
 
 static sluice_model *open_model(const char *path, const sluice_options *options, bool with_prediction,
