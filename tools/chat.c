@@ -133,7 +133,7 @@ static bool stream_reply(conversation *talk, const token_list *prompt, display *
             "The context is full, so the reply was cut short. /clear starts anew; --ctx gives more room.");
     if (ok) {
         sluice_stats during = stats_since(model, &before);
-        note_speed_and_drafts(&outcome, &during, drafts_since(model, drafts));
+        note_speed(&outcome, &during, drafts_since(model, drafts));
     }
     sluice_outcome_free(&outcome);
     return ok;

@@ -149,7 +149,7 @@ static bool conclude(const settings *given, const sluice_model *model, const slu
     if (outcome->finish == SLUICE_FINISH_CONTEXT)
         cli_note("note: the answer was cut short because the context of %u tokens is full; raise --ctx",
                  (unsigned)sluice_model_describe(model)->context);
-    note_speed_and_drafts(outcome, &stats, drafts);
+    note_speed(outcome, &stats, drafts);
     return outcome->finish != SLUICE_FINISH_CALLBACK || fail(error, SLUICE_E_CANCELLED, "interrupted");
 }
 

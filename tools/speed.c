@@ -43,12 +43,7 @@ sluice_draft_stats drafts_since(const sluice_model *model, sluice_draft_stats be
                                 now.accepted - before.accepted};
 }
 
-void note_speed(const sluice_outcome *outcome, const sluice_stats *stats) {
-    note_speed_and_drafts(outcome, stats, (sluice_draft_stats){0});
-}
-
-void note_speed_and_drafts(const sluice_outcome *outcome, const sluice_stats *stats,
-                           sluice_draft_stats drafts) {
+void note_speed(const sluice_outcome *outcome, const sluice_stats *stats, sluice_draft_stats drafts) {
     byte_buffer line = {0};
     buffer_printf(&line, "prompt %zu tokens", outcome->prompt_count);
     if (outcome->reused_count)

@@ -22,8 +22,6 @@ sluice_stats stats_since(const sluice_model *model, const sluice_stats *before);
 sluice_draft_stats drafts_since(const sluice_model *model, sluice_draft_stats before);
 
 /* One line on stderr: speed, drafts, hit rate and memory. */
-void note_speed_and_drafts(const sluice_outcome *outcome, const sluice_stats *stats,
-                           sluice_draft_stats drafts);
-void note_speed(const sluice_outcome *outcome, const sluice_stats *stats);
+void note_speed(const sluice_outcome *outcome, const sluice_stats *stats, sluice_draft_stats drafts);
 
 #endif

@@ -57,7 +57,7 @@ static bool write_answer(const server *owner, const completion_request *request,
     for (reply_event event; ok && event_read(&reader, &event);)
         answer_add(reply, &event, out);
     for (bool is_written = !ok; !is_written;)
-        is_written = answer_finish(reply, &usage, out->size + 100, out);
+        is_written = answer_finish(reply, &usage, (sluice_draft_stats){0}, out->size + 100, out);
     buffer_free(&reader.events);
     answer_free(reply);
     return ok;

@@ -50,12 +50,15 @@ def test_the_speed_line_counts_each_replys_drafts(sluice, chanting):
 
 
 def test_the_server_gives_the_same_choices_and_usage(sluice):
-    model, answers = models.container(sluice, "qwen3_5_moe_text"), []
-    body = {"prompt": "hi", "max_tokens": 100, "temperature": 1, "seed": 5, "logprobs": 2, "logit_bias": {"65": 22}}
+    model, answers = models.container(sluice, "gpt_oss"), []
+    body = {"prompt": "hi", "max_tokens": 300, "temperature": 0.15, "seed": 5, "logprobs": 2, "ignore_eos": True}
     for draft in "off", "lookup":
         with serving(sluice, model, "--draft", draft) as server:
-            replies = [server.json(TEXT, body) for _ in range(2)]
+            replies = [server.json(TEXT, body | {"n": choices}) for choices in (1, 3)]
             answers.append([(reply["choices"], reply["usage"]) for reply in replies])
+            drafted, accepted = (sum(reply["timings"][key] for reply in replies) for key in ("drafted", "accepted"))
+            server.wait_for(drafted_tokens_total=drafted, accepted_tokens_total=accepted)
+        assert drafted == 0 if draft == "off" else 30 < accepted < drafted
     assert answers[0] == answers[1]
 
 
@@ -83,6 +86,15 @@ def test_the_prediction_layer_changes_no_token(sluice, predicting):
     assert 60 < drafted["accepted"] < drafted["drafted"] - 30
     streamed = sluice.json("run", predicting, *SAMPLED, "--draft", "mtp", "--io", "buffered")
     assert streamed["ids"] == plain["ids"]
+
+
+def test_requests_that_share_passes_and_prompts_draft_with_the_layer(sluice, predicting):
+    body, answers = {"prompt": PROMPT, "max_tokens": 80, "temperature": 0.1, "seed": 2, "n": 3, "ignore_eos": True}, []
+    for draft in "off", "mtp":
+        with serving(sluice, predicting, "--draft", draft) as server:
+            replies = [server.json(TEXT, body | {"prompt": PROMPT * repeats}) for repeats in (1, 2, 1)]
+        answers.append([(reply["choices"], reply["usage"]) for reply in replies])
+    assert answers[0] == answers[1] and all(reply["timings"]["accepted"] > 50 for reply in replies)
 
 
 def test_the_drafts_are_the_layers_best_guesses(sluice, predicting):

@@ -33,7 +33,8 @@ struct answer {
     const completion_request *request;
     uint64_t id;
     int64_t created;
-    uint32_t choices_written; /* of a whole document */
+    uint32_t choices_written;  /* of a whole document */
+    sluice_draft_stats drafts; /* once it has finished */
     choice_state choices[];
 };
 
@@ -206,15 +207,16 @@ static double to_hundredths(double value) {
     return round(value * 100) / 100;
 }
 
-static json_t *usage_members(const sluice_outcome *outcome) {
+static json_t *usage_members(const sluice_outcome *outcome, sluice_draft_stats drafts) {
     json_int_t prompt = (json_int_t)outcome->prompt_count, completion = (json_int_t)outcome->count;
     // clang-format off
-    return json_pack("{s:{s:I, s:I, s:I, s:{s:I}}, s:{s:f, s:f}}",
+    return json_pack("{s:{s:I, s:I, s:I, s:{s:I}}, s:{s:f, s:f, s:I, s:I}}",
                      "usage", "prompt_tokens", prompt, "completion_tokens", completion,
                               "total_tokens", prompt + completion,
                               "prompt_tokens_details", "cached_tokens", (json_int_t)outcome->reused_count,
                      "timings", "prefill_tps", to_hundredths(prefill_rate(outcome)),
-                                "decode_tps", to_hundredths(decode_rate(outcome)));
+                                "decode_tps", to_hundredths(decode_rate(outcome)),
+                                "drafted", (json_int_t)drafts.drafted, "accepted", (json_int_t)drafts.accepted);
     // clang-format on
 }
 
@@ -239,7 +241,7 @@ static void open_document(const answer *reply, byte_buffer *out) {
 static void close_document(const answer *reply, const sluice_outcome *usage, byte_buffer *out) {
     buffer_append_text(out, usage ? "]" : "]}");
     if (usage)
-        close_object(out, usage_members(usage));
+        close_object(out, usage_members(usage, reply->drafts));
     buffer_append_text(out, reply->request->job.stream ? "\n\n" : "\n");
 }
 
@@ -349,7 +351,9 @@ static bool write_whole(answer *reply, const sluice_outcome *usage, size_t enoug
     return true;
 }
 
-bool answer_finish(answer *reply, const sluice_outcome *usage, size_t enough, byte_buffer *out) {
+bool answer_finish(answer *reply, const sluice_outcome *usage, sluice_draft_stats drafts, size_t enough,
+                   byte_buffer *out) {
+    reply->drafts = drafts;
     if (!reply->request->job.stream)
         return write_whole(reply, usage, enough, out);
     if (reply->request->include_usage) {

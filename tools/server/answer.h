@@ -15,7 +15,8 @@ void answer_free(answer *reply);
  * `out` as failed. */
 void answer_add(answer *reply, const reply_event *event, byte_buffer *out);
 /* After the last event. It stops once `out` has `enough` bytes, and is called until it returns true. */
-bool answer_finish(answer *reply, const sluice_outcome *usage, size_t enough, byte_buffer *out);
+bool answer_finish(answer *reply, const sluice_outcome *usage, sluice_draft_stats drafts, size_t enough,
+                   byte_buffer *out);
 
 unsigned api_error_status(const api_error *error);
 void api_error_write(const api_error *error, byte_buffer *out);

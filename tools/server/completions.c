@@ -148,7 +148,8 @@ static void add_keep_alive(completion *self) {
 
 static void write_ending(completion *self) {
     if (!self->work.failure.status) {
-        self->all_written = answer_finish(self->reply, &self->work.usage, MAX_BACKLOG, &self->unsent);
+        self->all_written =
+            answer_finish(self->reply, &self->work.usage, self->work.drafts, MAX_BACKLOG, &self->unsent);
         return;
     }
     buffer_append_text(&self->unsent, "data: ");

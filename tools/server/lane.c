@@ -142,8 +142,8 @@ static void end_generation(lane *self) {
     task *work = self->task;
     sluice_outcome outcome, *usage = &work->job->usage;
     sluice_draft_stats drafts = sluice_generation_draft_stats(self->generation);
-    work->drafts.drafted += drafts.drafted;
-    work->drafts.accepted += drafts.accepted;
+    work->job->drafts.drafted += drafts.drafted;
+    work->job->drafts.accepted += drafts.accepted;
     sluice_error error;
     if (!sluice_generation_end(self->generation, &outcome, &error) ||
         (task_is_wanted(work) && !choice_finish(self->reply, outcome.finish, &error)))

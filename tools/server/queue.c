@@ -187,6 +187,8 @@ void queue_finish(job_queue *queue, job *taken) {
     counters->prompt_tokens += taken->usage.prompt_count;
     counters->cached_tokens += taken->usage.reused_count;
     counters->completion_tokens += taken->usage.count;
+    counters->drafted_tokens += taken->drafts.drafted;
+    counters->accepted_tokens += taken->drafts.accepted;
     counters->kept_bytes += taken->kept_bytes;
     taken->state = JOB_DONE;
     os_condition_signal(taken->changed);

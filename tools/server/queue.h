@@ -17,6 +17,7 @@ typedef struct job {
     /* Only the model's thread may touch these until the job is done. */
     byte_buffer written;
     sluice_outcome usage; /* the counts and times of all its choices, without ids or text */
+    sluice_draft_stats drafts;
     uint64_t kept_bytes;  /* for its finished choices, until the client has them */
     sluice_error failure; /* SLUICE_OK unless it has failed */
 
@@ -38,7 +39,7 @@ typedef struct {
 /* What the server has done, for /metrics and the page. */
 typedef struct {
     uint64_t answered, failed, abandoned, turned_away, waiting, running;
-    uint64_t prompt_tokens, cached_tokens, completion_tokens;
+    uint64_t prompt_tokens, cached_tokens, completion_tokens, drafted_tokens, accepted_tokens;
     uint64_t kept_bytes; /* of the jobs that are done, and not yet forgotten */
     model_report model;
 } server_counters;

@@ -52,6 +52,8 @@ bool get_metrics(exchange *call) {
         {"prompt_tokens_total", "Tokens of prompts, cached or not", now.prompt_tokens},
         {"cached_tokens_total", "Tokens of prompts that needed no prefill", now.cached_tokens},
         {"completion_tokens_total", "Tokens written", now.completion_tokens},
+        {"drafted_tokens_total", "Guesses that were checked", now.drafted_tokens},
+        {"accepted_tokens_total", "Guesses that were right, and saved a pass", now.accepted_tokens},
         {"prefill_seconds_total", "Time spent on prompts", now.model.prefill_seconds},
         {"decode_seconds_total", "Time spent writing", now.model.decode_seconds},
         {"disk_wait_seconds_total", "Time spent waiting for experts", now.model.stats.wait_seconds},

@@ -55,7 +55,7 @@ static void log_task(const worker *self, const task *work) {
         cli_note("request ended: %s", done->failure.message);
     if (!done->failure.status && verbose) {
         sluice_stats during = stats_since(self->owner->model, &work->stats_at_start);
-        note_speed_and_drafts(&done->usage, &during, work->drafts);
+        note_speed(&done->usage, &during, done->drafts);
     }
 }
 

@@ -43,7 +43,6 @@ struct task {
     bool is_stalled; /* its client was behind when this round began */
     bool has_started;
     sluice_stats stats_at_start;
-    sluice_draft_stats drafts;
     uint32_t lane_count;
     lane lanes[];
 };

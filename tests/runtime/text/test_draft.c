@@ -359,7 +359,10 @@ static void drafts_give_way_when_memory_is_short(void **mixer) {
     (void)mixer;
     sluice_model *model = open_model(SLUICE_DRAFT_LOOKUP);
     run_alone(model, 0, 7);
-    assert_true(drafting_bytes(model) > 0);
+    uint64_t unused = model->budget.room - store_minimum_budget(model->file) - model->drafting.logits.held;
+    assert_true(memory_fits(model, (memory_demand){0}, unused) &&
+                !memory_fits(model, (memory_demand){0}, unused + 1));
+    assert_true(model->drafting.logits.held > 0);
     model->budget.room =
         model->budget.full_session + model->budget.scratch + store_minimum_budget(model->file);
     reply one = run_alone(model, 0, 7);
