@@ -28,15 +28,14 @@ def tightest(sluice, model, *flags):
 
 
 def test_large_bodies_from_eight_clients(sluice):
-    """One long word takes the tokenizer most."""
-    with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
-        for sizes in ([5] * 8, range(1, 20, 3)):
-            bodies = [HI | {"messages": user("th" * size * 50_000)} for size in sizes]
-            for status, text in server.together(CHAT, bodies):
-                assert (status, json.loads(text)["error"]["code"]) in {
-                    (400, "context_length_exceeded"),
-                    (429, "queue_full"),
-                }
+    """Each connection has a thread, whose freed memory must serve the others. They come in turn, and then at once."""
+    bodies = [HI | {"messages": user("th" * size * 50_000)} for size in (19, 1, 17, 5, 18, 4, 19, 16)]
+    with tightest(sluice, models.container(sluice), "--ctx", 2048) as server, contextlib.ExitStack() as stack:
+        for body in bodies:
+            response = stack.enter_context(server.start(CHAT, body)).getresponse()
+            assert json.load(response)["error"]["code"] == "context_length_exceeded"
+        for _, text in server.together(CHAT, bodies):
+            assert json.loads(text)["error"]["code"] in ("context_length_exceeded", "queue_full")
         server.json(CHAT, HI | {"metadata": "a" * 1_900_000})
 
 
