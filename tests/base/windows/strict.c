@@ -96,8 +96,10 @@ static DWORD WINAPI run_drive(void *unused) {
     for (;;) {
         while (!late_count)
             SleepConditionVariableSRW(&read_came, &lock, INFINITE, 0);
+        bool more_may_come = !late_reads[0].operation->hEvent; /* else its caller is waiting */
         ReleaseSRWLockExclusive(&lock);
-        Sleep(1);
+        if (more_may_come)
+            Sleep(1);
         AcquireSRWLockExclusive(&lock);
         while (late_count) {
             late_read read = late_reads[--late_count];
