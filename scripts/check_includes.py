@@ -21,7 +21,7 @@ RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     "text": ("kernels",),
     "plan": ("session", "store"),
     "session": ("model", "gpu", "cpu", "kv", "backend", "kernels"),
-    "model": ("executor",),
+    "model": ("executor", "store"),
     "gpu": ("cpu", "executor", "backend", "store"),
     "cpu": ("executor", "store", "kernels"),
     "executor": ("kv", "store", "kernels"),

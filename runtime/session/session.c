@@ -164,7 +164,8 @@ static void try_rollback(sluice_session *session, uint32_t length) {
         !store_check_file(model->cpu.experts, &ignored))
         return;
     model_fetch_logits(model);
-    if (!roll_back(&model->pipeline, &session->kv, length, model->scratch.data, &ignored))
+    if (!roll_back(&model->pipeline, &session->kv, length, model->scratch.data, &ignored) ||
+        !store_check_file(model->cpu.experts, &ignored))
         kv_abort(&session->kv);
 }
 

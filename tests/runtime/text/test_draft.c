@@ -23,12 +23,12 @@ WRAPPER(double, os_seconds, void) {
     return now;
 }
 
-WRAPPER(bool, forward, const pipeline *layers, const container *file, const batch *tokens, void *memory,
+WRAPPER(bool, forward, const pipeline *layers, store *weights, const batch *tokens, void *memory,
         sluice_error *problem) {
     bool is_layer = layers->program->input_width;
     layer_runs += is_layer;
     now = now + (is_layer ? layer_cost : 1) * (1 + row_cost * (tokens->rows - 1));
-    return __real_forward(layers, file, tokens, memory, problem);
+    return __real_forward(layers, weights, tokens, memory, problem);
 }
 
 /* ---- Models and replies ---- */
