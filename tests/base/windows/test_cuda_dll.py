@@ -25,7 +25,15 @@ def home(build, tmp_path):
 
 
 def devices(home, cwd="/"):
-    command = ["env", "STANDIN_DEVICES=8G:75,24G:120:tcc", "wine", home / "sluice.exe", "devices", "--json"]
+    command = [
+        "env",
+        "STANDIN_DEVICES=8G:75,24G:120:tcc",
+        "STANDIN_FAIL=kernel:1+",
+        "wine",
+        home / "sluice.exe",
+        "devices",
+        "--json",
+    ]
     return json.loads(subprocess.check_output(command, cwd=cwd, timeout=120))
 
 
@@ -34,7 +42,7 @@ def test_it_finds_the_drivers_devices_with_nothing_initialized(build, home):
     gpus = devices(home)["gpus"]
     assert [(gpu["capability"], gpu["memory"]) for gpu in gpus] == [(75, 8 << 30), (120, 24 << 30)]
     assert [gpu["wddm"] for gpu in gpus] == [True, False]
-    # Opening gets as far as the probe, which this stand-in cannot run.
+    # Opening gets as far as the probe, which is made to fail, since this stand-in runs no kernel.
     assert all("CUDA error 719" in gpu["problem"] for gpu in gpus)
 
 
