@@ -38,6 +38,11 @@ void session_keep_last_logits(sluice_session *session) {
     session->deferred_to = session->logits;
 }
 
+void session_restore_logits(sluice_session *session, const float *row) {
+    memcpy(session->logits, row, session->model->info.vocabulary * sizeof *row);
+    session->has_logits = true;
+}
+
 void session_drop_logits(sluice_session *session) {
     session->has_logits = false;
     session->deferred.rows = 0;

@@ -17,6 +17,9 @@ const candidate_list *session_candidates(const sluice_session *session, size_t l
 /* Brings any rows that a GPU still holds to where the feed would have put them. False if it was lost. */
 bool session_fetch_logits(sluice_session *session);
 
+/* For a session that was just cut: the row of an earlier feed that followed what is now its last token. */
+void session_restore_logits(sluice_session *session, const float *row);
+
 /* Gives up the feed's `logits` buffer, and all rows but the last. */
 void session_keep_last_logits(sluice_session *session);
 

@@ -84,6 +84,24 @@ static void count_pass(sluice_generation *self, size_t drafted, size_t accepted)
     drafting_count(sluice_session_model(self->session), (sluice_draft_stats){1, drafted, accepted});
 }
 
+/* A reply that has ended leaves the logits that it would without drafts, so that a prompt can go on from
+ * them. Returns the seconds that it took. */
+static double drop_drafts(sluice_generation *self, const sluice_feed *feed, size_t accepted, size_t kept) {
+    double start = os_seconds();
+    bool has_rejected = accepted + 1 < feed->count;
+    bool restores =
+        has_rejected && self->finished && tokens_held(self) > kept && session_fetch_logits(self->session);
+    session_keep_last_logits(self->session);
+    sluice_error problem;
+    if (has_rejected && !sluice_session_truncate(self->session, kept, &problem)) {
+        if (!self->failure.status)
+            self->failure = problem;
+    } else if (restores) {
+        session_restore_logits(self->session, feed->logits + accepted * self->vocabulary);
+    }
+    return os_seconds() - start;
+}
+
 /* Samples from the rows of a feed, and takes the drafts that were not used out of the session. Returns the
  * seconds that taking them out took. */
 static double accept_tokens(sluice_generation *self, const sluice_feed *feed) {
@@ -96,13 +114,7 @@ static double accept_tokens(sluice_generation *self, const sluice_feed *feed) {
         draft_was_right = generation_add_token(self, logits) && self->ids[kept] == draft;
     } while (draft_was_right && !self->finished && tokens_held(self) > kept);
     count_pass(self, feed->count - 1, kept - first);
-
-    session_keep_last_logits(self->session);
-    double start = os_seconds();
-    sluice_error problem;
-    if (kept < last && !sluice_session_truncate(self->session, kept, &problem) && !self->failure.status)
-        self->failure = problem;
-    return os_seconds() - start;
+    return drop_drafts(self, feed, kept - first, kept);
 }
 
 /* A failed pass does not say which generation caused it, and may have cut any of its sessions back. So each

@@ -194,6 +194,27 @@ static void a_hook_takes_the_place_of_the_models_drafts(void **mixer) {
     sluice_model_close(model);
 }
 
+static bool stop_at_fifty(void *context, const sluice_token *token) {
+    (void)token;
+    return ++*(int *)context < 50;
+}
+
+static void a_reply_that_ends_among_its_drafts_leaves_its_logits(void **mixer) {
+    (void)mixer;
+    sluice_model *model = open_model(SLUICE_DRAFT_LOOKUP);
+    sluice_session *session = new_session(model);
+    sluice_sampling sampling = {.biases = &(sluice_logit_bias){0, 20}, .bias_count = 1};
+    sluice_request request = {story_ids(0), 10, .sampling = &sampling, .on_token = stop_at_fifty,
+                              .context = &(int){0}};
+    sluice_outcome outcome;
+    assert_ok(sluice_generate(text, session, &request, &outcome, &error), &error);
+    sluice_outcome_free(&outcome);
+    sluice_draft_stats drafts = sluice_model_draft_stats(model);
+    assert_true(drafts.drafted > drafts.accepted);
+    assert_like_fresh(session, model, 0);
+    sluice_model_close(model);
+}
+
 static void an_unknown_mode_is_refused(void **mixer) {
     (void)mixer;
     assert_fails(sluice_model_open_with_drafts(path, NULL, 4, &error), &error, SLUICE_E_ARGUMENT,
@@ -385,6 +406,7 @@ int main(void) {
         ON("every", replies_that_share_passes_keep_their_bits),
         ON("attention", drafts_stay_within_the_batch),
         ON("attention", a_hook_takes_the_place_of_the_models_drafts),
+        ON("every", a_reply_that_ends_among_its_drafts_leaves_its_logits),
         ON("attention", an_unknown_mode_is_refused),
         ON("attention", auto_follows_the_clock_and_lookup_does_not),
         ON("attention", noise_gets_next_to_no_drafts),
