@@ -176,7 +176,10 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
     job *work = &self->job;
     if (work->options.layers)
         return fail(error, SLUICE_E_ARGUMENT, "only a synthesized model can be cut to fewer layers");
-    if (is_container(source))
+    bool is_container;
+    if (!detect_container(source, &is_container, error))
+        return false;
+    if (is_container)
         return upgrade_container(work, source, monitor, error);
     if (!job_open(work, source, "config.json", error))
         return false;

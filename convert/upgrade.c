@@ -15,14 +15,17 @@ typedef struct {
     float *heat; /* NULL if the old manifest has none */
 } upgrade;
 
-bool is_container(const char *source) {
+bool detect_container(const char *source, bool *is_one, sluice_error *error) {
     char magic[sizeof FORMAT_MAGIC - 1];
-    sluice_error ignored;
-    os_file *file = os_path_kind(source) == OS_REGULAR ? os_open(source, OS_READ, &ignored) : NULL;
-    bool is_one = file && os_read(file, 0, magic, sizeof magic, &ignored) &&
-                  memcmp(magic, FORMAT_MAGIC, sizeof magic) == 0;
+    *is_one = false;
+    if (os_path_kind(source) != OS_REGULAR)
+        return true;
+    os_file *file = os_open(source, OS_READ, error);
+    bool is_long = file && os_file_size(file) >= sizeof magic;
+    bool ok = file && (!is_long || os_read(file, 0, magic, sizeof magic, error));
     os_close(file);
-    return is_one;
+    *is_one = ok && is_long && memcmp(magic, FORMAT_MAGIC, sizeof magic) == 0;
+    return ok;
 }
 
 /* ---- Planning ---- */
@@ -74,11 +77,12 @@ static bool add_to_provenance(upgrade *self, sluice_error *error) {
     byte_buffer *text = &self->work->sections[SECTION_PROVENANCE];
     char identity[17];
     snprintf(identity, sizeof identity, "%016" PRIx64, container_identity(self->old));
-    json_t *facts = json_from(buffer_text(text));
-    if (!json_is_object(facts)) {
-        json_decref(facts);
-        facts = json_object();
-    }
+    json_t *facts =
+        text->size ? json_parse(text->data, text->size, container_path(self->old), 0, error) : json_object();
+    if (!facts && text->size)
+        return false;
+    if (facts && !json_is_object(facts))
+        facts = json_pack("{s:o}", "earlier", facts);
     facts = json_with_members(facts, json_pack("{s:{ss ss}}", "prediction_layers", "converter",
                                                "sluice " SLUICE_VERSION, "from_spares_of", identity));
     buffer_free(text);

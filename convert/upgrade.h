@@ -4,8 +4,8 @@
 
 #include "convert/job.h"
 
-/* Whether the source of a conversion is a file that starts as a container does. */
-bool is_container(const char *source);
+/* Finds whether the source of a conversion is a file that starts as a container does. */
+bool detect_container(const char *source, bool *is_one, sluice_error *error);
 
 /* For a job that has begun. */
 bool upgrade_container(job *work, const char *source, const sluice_monitor *monitor, sluice_error *error);

@@ -30,12 +30,13 @@ WRAPPER(double, os_seconds, void) {
 
 /* ---- Converting ---- */
 
+static const char *input = SOURCE;
 static const char *config; /* to synthesize from instead, or NULL */
 
 static bool convert(sluice_error *error) {
     if (config)
         return sluice_synth(config, path, &options, NULL, NULL, error);
-    return sluice_convert(SOURCE, path, &options, NULL, NULL, error);
+    return sluice_convert(input, path, &options, NULL, NULL, error);
 }
 
 static void judge_conversion(bool succeeded) {
@@ -102,6 +103,15 @@ static void synthesizing(void **state) {
     config = CHECKPOINT("gpt_oss") "/config.json";
     sweep_another_conversion();
     config = NULL;
+}
+
+static void bringing_spares_into_use(void **state) {
+    (void)state;
+    input = "tests/golden/spares/qwen3_5_moe_text.slab";
+    options.alignment = 0;
+    sweep_another_conversion();
+    options.alignment = 4 * KIB;
+    input = SOURCE;
 }
 
 /* ---- Verifying and repairing ---- */
@@ -309,17 +319,12 @@ static int set_up(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        sweep_test(converting),
-        sweep_test(resuming_on_three_threads),
-        sweep_test(verifying),
-        sweep_test(repairing),
-        sweep_test(learning_heat),
-        sweep_test(placing),
-        sweep_test(exporting),
-        cmocka_unit_test(an_export_notices_that_its_container_was_overwritten),
-        sweep_test(synthesizing),
-        sweep_test(calibrating),
-        sweep_test(converting_with_a_calibration),
+        sweep_test(converting),    sweep_test(resuming_on_three_threads),
+        sweep_test(verifying),     sweep_test(repairing),
+        sweep_test(learning_heat), sweep_test(placing),
+        sweep_test(exporting),     cmocka_unit_test(an_export_notices_that_its_container_was_overwritten),
+        sweep_test(synthesizing),  sweep_test(bringing_spares_into_use),
+        sweep_test(calibrating),   sweep_test(converting_with_a_calibration),
     };
     inject_start();
     all = wants_all(argc, argv);

@@ -67,9 +67,10 @@ static void loading_text(void **state) {
 /* ---- Loading and generating ---- */
 
 static sluice_text *text;
+static sluice_draft draft = SLUICE_DRAFT_OFF;
 
 static bool answer(sluice_model *model, sluice_error *error) {
-    static const int32_t PROMPT[] = {5, 280, 17, 99, 3, 141, 59, 26, 53, 58, 97, 93};
+    static const int32_t PROMPT[] = {5, 80, 17, 99, 3, 41, 59, 26, 53, 58, 97, 93};
     static const sluice_sampling SAMPLING = {
         .temperature = 0.8F, .top_p = 0.9F, .repetition_penalty = 1.1F, .seed = 7, .logprobs = true};
     sluice_request request = {.prompt = PROMPT,
@@ -77,7 +78,7 @@ static bool answer(sluice_model *model, sluice_error *error) {
                               .max_tokens = 4,
                               .sampling = &SAMPLING,
                               .stop_strings = (const char *[]){"never said"},
-                              .stop_string_count = 1,
+                              .stop_string_count = sluice_text_describe(text)->has_tokenizer,
                               .ignore_stop_ids = true};
     sluice_outcome outcome;
     sluice_session *session = sluice_model_session_for(model, PROMPT, COUNT_OF(PROMPT), error);
@@ -90,7 +91,7 @@ static bool answer(sluice_model *model, sluice_error *error) {
 
 /* As in a server, a model whose answer failed must give the right one when the fault has passed. */
 static bool load_and_answer(sluice_error *error) {
-    sluice_model *model = sluice_model_open(path, &options, error);
+    sluice_model *model = sluice_model_open_with_drafts(path, &options, draft, error);
     bool ok = model && answer(model, error);
     if (model && !ok) {
         sluice_error again;
@@ -154,6 +155,20 @@ static bool load_and_predict(sluice_error *error) {
         result = digest_of(guessed.session);
     sluice_model_close(model);
     return ok;
+}
+
+/* Whatever goes wrong with drafts, the reply and the session's logits are those without any. */
+static void drafting(void **state) {
+    (void)state;
+    sluice_error error;
+    path = "tests/golden/format2/predicting.slab";
+    options.io = SLUICE_IO_BUFFERED;
+    assert_ok((text = sluice_text_open(path, &error)) && load_and_answer(&error), &error);
+    expected = result;
+    for (draft = SLUICE_DRAFT_AUTO; draft <= SLUICE_DRAFT_MTP; draft += SLUICE_DRAFT_MTP)
+        sweep_faults(&(scenario){bench_clear, load_and_answer, judge_result}, all);
+    draft = SLUICE_DRAFT_OFF;
+    sluice_text_close(text);
 }
 
 static void predicting(void **state) {
@@ -225,6 +240,7 @@ int main(int argc, char **argv) {
         sweep_test(generating_streamed_with_a_recurrent_state),
         cmocka_unit_test(short_and_interrupted_reads_give_the_same_logits),
         sweep_test(predicting),
+        sweep_test(drafting),
         sweep_test(saving_and_loading_a_session),
     };
     inject_start();
