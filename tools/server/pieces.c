@@ -190,8 +190,10 @@ static bool is_alone(const piece *plan, const candidate *list, size_t count) {
 /* Prompts of a few tokens do not even wait for a piece of a long one, but at most every other time. */
 static bool fill_with_short(piece *plan, const candidate *list, size_t count) {
     worker *self = plan->owner;
-    bool may_skip =
-        !self->skipped_long && list[0].lane->state == LANE_READING && list[0].left > MIN_PIECE_ROWS;
+    bool oldest_has_slot =
+        list[0].lane->state == LANE_READING ||
+        (!list[0].is_barred && room_active_count(self) + count <= self->owner->flags->parallel);
+    bool may_skip = !self->skipped_long && oldest_has_slot && list[0].left > MIN_PIECE_ROWS;
     for (size_t i = 1; may_skip && i < count; i++)
         if (plan->total + list[i].left <= MIN_PIECE_ROWS)
             offer_rows(plan, &list[i], MIN_PIECE_ROWS - plan->total);
