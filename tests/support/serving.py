@@ -58,7 +58,7 @@ class Server:
         """Sends a request over a connection that takes little before it is read."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.sock = socket.socket()
-            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)  # which sizes the sender's buffer
             connection.sock.settimeout(60)
             connection.sock.connect(("127.0.0.1", self.port))

@@ -71,6 +71,20 @@ def test_replies_that_outgrow_the_budget_take_turns(sluice, family, spare):
         assert server.metrics()["evictions_total"] > 0
 
 
+def test_a_slow_reader_gives_up_its_memory_and_carries_on(sluice):
+    model, flags = models.bulky(sluice), (*CONTEXT, "--max-body", "64K")
+    wordy = {"messages": user("~" * 300), "max_tokens": 400, "logprobs": True, "top_logprobs": 20, "stream": True}
+    wordy |= {"seed": 1, "temperature": 1, "ignore_eos": True}
+    budget = least_budget(sluice, "serve", model, "--threads", 1, *flags)
+    with serving_within(sluice, budget, model, *flags) as server, server.stalled(CHAT, wordy) as reader:
+        response = reader.getresponse()
+        server.wait_for(replies_paused=1)
+        server.json(TEXT, {"prompt": ids(0, 800), "max_tokens": 1})
+        assert server.metrics()["evictions_total"] > 0
+        chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+        assert [chunk["choices"] for chunk in chunks] == [chunk["choices"] for chunk in server.stream(CHAT, wordy)]
+
+
 @pytest.mark.parametrize("spare", [slow(0), 12])
 def test_streamed_under_a_tight_budget(sluice, spare):
     model, flags = models.bulky(sluice), (*CONTEXT, "--max-body", "4K")
