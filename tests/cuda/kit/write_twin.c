@@ -127,7 +127,7 @@ int main(int argc, char **argv) {
     twin self = {0};
     bool ok = job_begin(&self.work, argv[2], &(sluice_convert_options){.trunk = "q4"}, NULL, &error) &&
               job_open_config(&self.work, argv[1], &error) && fill_pool(&self, &error) &&
-              job_write(&self.work, "the twin", (weight_supplier){encode, &self, false}, &error);
+              job_write(&self.work, "the twin", (weight_supplier){encode, .context = &self}, &error);
     if (!ok)
         fprintf(stderr, "%s\n", error.message);
     job_end(&self.work, NULL);
