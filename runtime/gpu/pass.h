@@ -94,7 +94,7 @@ input_rows input_of(const gpu_pass *p, const operation *op);
 bool can_lower(const op_list *list);
 /* Queues the steps of one operation. */
 bool lower(gpu_pass p, const operation *op, sluice_error *error);
-project_step projection_of(const gpu_pass *p, const operation *op);
+project_step projection_of(const gpu_pass *p, const operation *any);
 /* Queues the layer's dense network or shared expert as a prompt takes it, and makes it the branch. */
 void queue_branch(gpu_pass *p, input_rows input, combine_step *combine);
 /* The routed experts' step, without its input, groups and outputs. */

@@ -80,8 +80,7 @@ static void submit_read(store *self, lane which, transfer *job) {
     size_t count = plan_reads(self, which, job, reads);
     job->state = TRANSFER_READING;
     job->failure.status = SLUICE_OK;
-    /* A read that nobody waits for may end long before it is polled, and make the drive look slow. */
-    job->is_timed = which == LANE_BACKGROUND || (!job->done && self->slabs[job->key].wanted);
+    job->is_awaited = which == LANE_BACKGROUND || self->slabs[job->key].wanted;
     os_mutex_unlock(self->lock);
     os_queue_submit(own->queue, reads, count);
     os_mutex_lock(self->lock);
@@ -127,12 +126,12 @@ static void read_failed(store *self, lane which, transfer *job) {
     job->state = TRANSFER_WAITING;
 }
 
-static void complete_read(store *self, lane which, const os_completion *completion) {
+static void complete_read(store *self, lane which, const os_completion *completion, bool is_timed) {
     lane_state *own = lane_of(self, which);
     transfer *job = &own->transfers[completion->tag / MAX_COPIES];
     unsigned copy = completion->tag % MAX_COPIES;
     bool read = completion->status == SLUICE_OK;
-    copies_end_read(&self->copies, copy, job->shares[copy].size, read && job->is_timed);
+    copies_end_read(&self->copies, copy, job->shares[copy].size, read && is_timed);
     own->bytes -= job->shares[copy].size;
     job->reading &= ~(1U << copy);
     job->sources |= 1U << copy;
@@ -215,8 +214,13 @@ static bool check_some(store *self, lane which) {
 }
 
 void transfers_complete(store *self, lane which, const os_completion *completions, size_t count) {
+    /* A guess may have ended long before it is polled, which would make the drive look slow. But leaving out
+     * one that ends with an awaited read would credit that with no time at all. */
+    bool is_timed = false;
     for (size_t i = 0; i < count; i++)
-        complete_read(self, which, &completions[i]);
+        is_timed |= lane_of(self, which)->transfers[completions[i].tag / MAX_COPIES].is_awaited;
+    for (size_t i = 0; i < count; i++)
+        complete_read(self, which, &completions[i], is_timed);
     notice_idle_disk(self, lane_of(self, which));
     /* The drive gets its next reads before each checksum, not after the last. */
     do

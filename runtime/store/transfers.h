@@ -32,7 +32,7 @@ typedef struct {
     unsigned copy; /* where undivided reads go, or the one that has failed */
     copy_mask sources, reading;
     share shares[MAX_COPIES];
-    bool is_timed;
+    bool is_awaited;
     os_completion failure; /* waits for the other shares, which still write to the slot */
 } transfer;
 
