@@ -183,10 +183,18 @@ static bool charge_body(exchange *call) {
     return call->charged >= call->counted;
 }
 
+/* The request that is being parsed may have taken all that there is, and gives back most of it. */
+static bool charge_body_after_parsing(exchange *call) {
+    os_mutex_lock(call->parsing);
+    bool ok = charge_body(call);
+    os_mutex_unlock(call->parsing);
+    return ok;
+}
+
 static bool keep_piece(exchange *call, const char *piece, size_t size) {
     call->counted += size;
     if ((call->daemon->body_bytes += size) / MAX_BODIES_HELD > max_u64(call->owner->flags->max_body, MIB) ||
-        !charge_body(call))
+        (!charge_body(call) && !charge_body_after_parsing(call)))
         return refuse(&call->error, MHD_HTTP_TOO_MANY_REQUESTS, "queue_full",
                       "too many large requests at once; try again shortly");
     buffer_append(&call->body, piece, size);

@@ -39,6 +39,13 @@ def test_large_bodies_from_eight_clients(sluice):
         server.json(CHAT, HI | {"metadata": "a" * 1_900_000})
 
 
+def test_a_body_waits_for_the_memory_that_parsing_holds(sluice):
+    bodies = [HI | {"metadata": "a" * 1_900_000}] * 3
+    with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
+        for _ in range(2):
+            assert [status for status, _ in server.together(CHAT, bodies)] == [200] * 3
+
+
 def call_with_values(count):
     """They are inside a string, where only the template's preparation finds them."""
     call = {"function": {"name": "f", "arguments": json.dumps({"a": [{}] * count}, separators=(",", ":"))}}
