@@ -145,7 +145,7 @@ def test_prompts_that_arrive_together_compute_their_opening_once(sluice, endless
     assert sorted(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)[1] > 100 - 32
 
 
-def test_one_that_fails_or_leaves_does_not_touch_the_others(sluice, tmp_path):
+def test_one_that_fails_does_not_touch_the_others(sluice, tmp_path):
     data = bytearray(models.bulky(sluice).read_bytes())
     for slab in sluice.json("inspect", models.bulky(sluice), "--slabs")["slabs"][:2]:
         data[slab["offset"]] ^= 1
@@ -158,9 +158,21 @@ def test_one_that_fails_or_leaves_does_not_touch_the_others(sluice, tmp_path):
     with serving(sluice, tmp_path / "m.slab", "--io", "buffered") as server:
         wanted = outcomes(server.together(TEXT, [body])[0] for body in bodies)
         assert 4 <= wanted.count(500) <= 20
-        with server.start(TEXT, request([7], 2000, 0) | {"stream": True, "temperature": 0}):
-            pass
         assert outcomes(server.together(TEXT, bodies)) == wanted
+
+
+def test_one_that_leaves_in_mid_reply_does_not_touch_another(sluice):
+    with serving(sluice, models.bulky(sluice), *CONTEXT) as server, contextlib.ExitStack() as leaver:
+        leaver.enter_context(server.start(TEXT, request([7], 1000, 0) | {"n": 2}))
+        server.wait_for(requests_running=1)
+        with server.start(TEXT, REQUESTS[3] | {"stream": True}) as staying:
+            events = (json.loads(line[6:]) for line in staying.getresponse() if line.startswith(b"data: {"))
+            chunks = [next(events)]
+            leaver.close()
+            chunks += events
+        server.wait_for(requests_abandoned_total=1)
+    scores = [score for chunk in chunks for score in chunk["choices"][0]["logprobs"]["token_logprobs"]]
+    assert scores == alone(sluice, "qwen3_moe")[3][0]["logprobs"]["token_logprobs"]
 
 
 def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
