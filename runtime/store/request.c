@@ -33,6 +33,7 @@ static void want(store *self, uint32_t key) {
     layer_request *request = &self->request;
     slab_entry *slab = &self->slabs[key];
     slab->wanted = true;
+    slab->is_inherited = slab->ram == SLAB_LOADING;
     slab->used_after = self->file_checks;
     slab->demand = request->all.count;
     key_list_add(&request->all, key);

@@ -129,9 +129,15 @@ bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error
     slab_entry *slab = &self->slabs[key];
     slab->checked &= ~(1U << copy);
     slab->bad |= 1U << copy;
-    if (copies_choose(&self->copies, slab->bad, 0) == NO_COPY)
+    if (copies_choose(&self->copies, slab->bad, 0) != NO_COPY) {
+        note_bad_copy(self, copy, problem);
+        return true;
+    }
+    if (!slab->wanted || !slab->is_inherited)
         return false;
-    note_bad_copy(self, copy, problem);
+    /* The fault may have passed before the request began, so it gets a try of its own. */
+    slab->is_inherited = false;
+    slab->bad = 0;
     return true;
 }
 

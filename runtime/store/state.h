@@ -32,6 +32,7 @@ typedef struct {
     bool pinned;           /* locked in RAM */
     uint32_t demand;       /* its index in the request, while wanted */
     bool wanted;           /* by the request, and not yet released */
+    bool is_inherited;     /* while wanted: its load began before the request */
     bool staged;           /* prefetched for the next request */
     bool in_transit;       /* loaded for this request or the next, and not yet used */
     uint32_t used_after;   /* the value of file_checks when it was last requested or uploaded */
@@ -190,7 +191,7 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next);
 /* Checks the hash of a slab that came from `copy`. That is done for every read, since a drive can start to
  * return wrong bytes. Needs no lock. */
 bool slab_check(const store *self, uint32_t key, unsigned copy, uint64_t hash, sluice_error *error);
-/* Records that the slab could not be had from `copy`. True if there is another copy to try. */
+/* Records that the slab could not be had from `copy`. True if it is to be tried again. */
 bool schedule_retry(store *self, uint32_t key, unsigned copy, const sluice_error *problem);
 void schedule_finish(store *self, lane which, uint32_t key, const void *data);
 /* Ends a load that failed or is no longer needed. `problem` may be NULL unless the request wants the slab. */

@@ -10,9 +10,11 @@ static const sluice_io MODES[] = {SLUICE_IO_AUTO, SLUICE_IO_BUFFERED, SLUICE_IO_
 static const char *model;
 
 typedef enum { DIRECT_WORKS, DIRECT_OPEN_REFUSED, DIRECT_READ_REFUSED } direct_fault;
+typedef enum { MAP_WORKS, MAP_WILL_STALL, MAP_STALLS } map_fault;
 
 static struct {
     _Atomic direct_fault direct;
+    _Atomic map_fault map; /* a mapping that stalls fails once this is reset */
     _Atomic bool ring_blocked;
     _Atomic int reads_until_failure;  /* 0 for never */
     _Atomic(const char *) lying_path; /* whose reads succeed, with the bytes of another place */
@@ -64,6 +66,17 @@ WRAPPER(os_file *, os_open, const char *path, os_open_mode mode, sluice_error *e
         return faults.direct_file = __real_os_open(path, OS_READ, error);
     error_set(error, SLUICE_E_UNSUPPORTED, "no direct reads here");
     return NULL;
+}
+
+WRAPPER(bool, os_map, os_file *file, uint64_t offset, uint64_t size, os_mapping *mapping,
+        sluice_error *error) {
+    if (faults.map != MAP_WILL_STALL)
+        return __real_os_map(file, offset, size, mapping, error);
+    faults.map = MAP_STALLS;
+    while (faults.map == MAP_STALLS)
+        os_sleep(100000);
+    error_set(error, SLUICE_E_IO, "no mapping for now");
+    return false;
 }
 
 WRAPPER(os_queue *, system_queue_open, size_t depth, sluice_error *error) {
@@ -187,6 +200,23 @@ static void any_failed_read_is_an_error_that_the_store_outlives(void **state) {
         rig_close(&rig);
     }
     assert_true(errors >= 20);
+}
+
+static void a_request_fails_only_for_a_load_of_its_own(void **state) {
+    (void)state;
+    for (int is_own = 0; is_own <= 1; is_own++) {
+        store_rig rig;
+        rig_open(&rig, model, 12, (store_options){.io = SLUICE_IO_MMAP});
+        faults.map = MAP_WILL_STALL;
+        rig_request(&rig, 1, 0, 1, DECODE(1));
+        while (faults.map != MAP_STALLS)
+            os_sleep(100000);
+        if (!is_own)
+            rig_request(&rig, 1, 0, 1, DECODE(1));
+        faults.map = MAP_WORKS;
+        assert_int_equal(rig_collect(&rig, 1, 0, 1), !is_own);
+        rig_close(&rig);
+    }
 }
 
 static void a_mirror_serves_any_failed_read(void **state) {
@@ -534,6 +564,7 @@ int main(void) {
         faulty_test(a_blocked_system_queue_falls_back_with_one_note),
         faulty_test(threads_sleep_instead_of_polling),
         faulty_test(any_failed_read_is_an_error_that_the_store_outlives),
+        faulty_test(a_request_fails_only_for_a_load_of_its_own),
         faulty_test(a_mirror_serves_any_failed_read),
         faulty_test(a_damaged_slab_is_never_handed_over),
         faulty_test(a_drive_that_starts_to_lie_is_noticed),
