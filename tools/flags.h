@@ -23,7 +23,7 @@ sluice_options model_flags_options(const model_flags *flags);
     {                                                                                                        \
         CLI_FIELD(type, member), "--draft auto|off|lookup|mtp",                                              \
             "check guesses from the text so far, or from the model's prediction layer, to save passes "      \
-            "(default: auto, while it pays)"                                                                 \
+            "(default: auto, which does so while it pays, and never on a GPU)"                               \
     }
 
 /* The row for a float, which with_routing takes. */

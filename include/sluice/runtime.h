@@ -192,7 +192,7 @@ SLUICE_API bool sluice_session_load(sluice_session *session, const char *path, c
  */
 
 typedef enum {
-    SLUICE_DRAFT_AUTO, /* from either source, as long as the measured times say that it pays */
+    SLUICE_DRAFT_AUTO, /* from either source, while the measured times say that it pays; never on a GPU */
     SLUICE_DRAFT_OFF,
     SLUICE_DRAFT_LOOKUP, /* from the prompt and the reply so far */
     SLUICE_DRAFT_MTP,    /* from the model's prediction layer; SLUICE_E_UNSUPPORTED without one */

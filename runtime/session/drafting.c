@@ -87,8 +87,13 @@ void drafting_close(sluice_model *model) {
     elastic_free(&model->drafting.states);
 }
 
+/* A GPU rounds each size of pass differently, so the clock must not choose the sizes there. */
 sluice_draft drafting_mode(const sluice_model *model) {
-    return model->drafting.mode;
+    return model->drafting.mode == SLUICE_DRAFT_AUTO && model->gpu ? SLUICE_DRAFT_OFF : model->drafting.mode;
+}
+
+bool drafting_may_look_up(const sluice_model *model) {
+    return model->drafting.mode == SLUICE_DRAFT_AUTO || model->drafting.mode == SLUICE_DRAFT_LOOKUP;
 }
 
 /* What drafts cost shows only against a pass without any, so now and then there must be one. */
@@ -115,7 +120,7 @@ const pass_costs *drafting_costs(sluice_model *model) {
 void drafting_time_pass(sluice_model *model, uint32_t rows, double seconds) {
     drafting_state *state = &model->drafting;
     state->drafted_passes = state->logits_are_lent ? state->drafted_passes + 1 : 0;
-    if (state->mode == SLUICE_DRAFT_AUTO)
+    if (drafting_mode(model) == SLUICE_DRAFT_AUTO)
         pass_costs_learn(&state->costs, rows, seconds);
     if (state->rest && --state->rest == 0)
         state->is_following = true;

@@ -6,7 +6,10 @@
 #include "runtime/session/pass_costs.h"
 #include "sluice/runtime.h"
 
+/* SLUICE_DRAFT_AUTO reads as SLUICE_DRAFT_OFF while a GPU is in use. */
 sluice_draft drafting_mode(const sluice_model *model);
+/* Now, or after a fall-back. */
+bool drafting_may_look_up(const sluice_model *model);
 /* The most rows that drafts may bring a pass to; at most MAX_COSTED_ROWS. */
 uint32_t drafting_row_limit(const sluice_model *model);
 

@@ -222,8 +222,8 @@ void followers_advance(const sluice_feed *const *feeds, const batch *pass);
 
 /* ---- prediction.c ---- */
 
-/* For SLUICE_DRAFT_AUTO: whether a container has prediction layers that can be had without a shorter context,
- * many fewer experts in memory, or waiting for the CPU beside a GPU. A note says why any are left out. */
+/* For SLUICE_DRAFT_AUTO: whether a container has prediction layers that can be had without a shorter context
+ * or many fewer experts in memory. A note says if not. With a GPU they would go unused, so it is false. */
 bool predictors_are_affordable(const char *path, const sluice_options *options);
 
 /* Makes a predictor for each prediction layer that the container shows. Close them even after a failure. */

@@ -47,13 +47,10 @@ static bool are_affordable(const container *file, const sluice_options *options)
     gpu_layout cards = {0};
     sluice_error ignored;
     container *alone = container_open_main(container_path(file), &ignored);
-    bool is_planned = alone && budget_plan(alone, &quiet, &plain, &cards, &ignored);
-    bool fits = is_planned && !cards.layers && fits_beside(file, alone, options, &plain);
+    bool is_on_cpu = alone && budget_plan(alone, &quiet, &plain, &cards, &ignored) && !cards.layers;
+    bool fits = is_on_cpu && fits_beside(file, alone, options, &plain);
     container_close(alone);
-    if (is_planned && cards.layers)
-        note(&options->monitor,
-             "drafting without the prediction layer, which would run on the CPU; --draft mtp uses it");
-    else if (is_planned && !fits)
+    if (is_on_cpu && !fits)
         note(&options->monitor,
              "drafting without the prediction layer, to stay within %s of memory; --draft mtp uses it",
              size_format(plain.ram).text);

@@ -68,8 +68,7 @@ static bool copy_request(sluice_generation *self, const sluice_request *request,
 }
 
 static bool index_prompt(sluice_generation *self, sluice_error *error) {
-    sluice_draft mode = drafting_mode(sluice_session_model(self->session));
-    if (mode != SLUICE_DRAFT_AUTO && mode != SLUICE_DRAFT_LOOKUP)
+    if (!drafting_may_look_up(sluice_session_model(self->session)))
         return true;
     self->lookup = lookup_create(self->ids, self->length, self->max_length);
     return self->lookup || fail_memory(error);

@@ -18,13 +18,24 @@ def command(gpu, tmp_path_factory):
     return ("run", model, "--ids", models.id_list([1, 2, *ids]), *FLAGS)
 
 
-@pytest.mark.parametrize("draft", ["auto", "lookup", "mtp"])
+@pytest.mark.parametrize("draft", ["lookup", "mtp"])
 def test_drafts_are_checked_on_the_card(gpu, command, draft):
     expected = json.loads(gpu(*command, "--gpu", "off", "--draft", "off").stdout)
-    done = gpu(*command, "--gpu", 0, "--draft", draft)
-    result = json.loads(done.stdout)
+    result = json.loads(gpu(*command, "--gpu", 0, "--draft", draft).stdout)
     assert result["ids"] == expected["ids"] and result["accepted"] > 0
-    assert ("drafting without the prediction layer" in done.stderr) == (draft == "auto")
+
+
+def test_auto_leaves_no_pass_on_the_card_to_the_clock(gpu, command):
+    done = gpu(*command, "--gpu", 0)
+    assert json.loads(done.stdout)["drafted"] == 0 and "drafting" not in done.stderr
+
+
+def test_auto_drafts_after_a_fall_back(gpu, counted, command):
+    whole, counts = counted(*command)
+    lost = gpu(*command, env={"STANDIN_FAIL": f"kernel:{counts[0]['kernels'] * 2 // 3}"})
+    assert "continuing on the CPU" in lost.stderr
+    before, after = json.loads(whole.stdout), json.loads(lost.stdout)
+    assert after["ids"] == before["ids"] and before["drafted"] == 0 < after["drafted"]
 
 
 def test_the_prediction_layer_goes_on_when_the_card_is_lost(gpu, counted, command):
