@@ -131,8 +131,12 @@ static void step_alone(sluice_generation *self) {
 /* Sampling and callbacks take the same time with drafts as without, so they are no part of a pass's cost. */
 static bool decode_and_accept(decode_pass *pass, sluice_error *error) {
     double start = os_seconds();
-    if (!sessions_decode(pass->feeds, pass->wanted, pass->count, error))
+    if (!sessions_decode(pass->feeds, pass->wanted, pass->count, error)) {
+        /* An earlier part of a split pass may have left rows on a GPU, bound for buffers that now go back. */
+        for (size_t i = 0; i < pass->count; i++)
+            session_keep_last_logits(pass->feeds[i].session);
         return false;
+    }
     double seconds = os_seconds() - start;
     for (size_t i = 0; i < pass->count; i++)
         seconds += accept_tokens(pass->generations[i], &pass->feeds[i]);
