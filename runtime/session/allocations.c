@@ -25,13 +25,27 @@ static uint64_t held_by_sessions(const sluice_model *model, memory_demand demand
     return bytes;
 }
 
-bool memory_fits(const sluice_model *model, memory_demand demand, uint64_t extra) {
+static uint64_t shortfall(const sluice_model *model, memory_demand demand, uint64_t extra) {
     uint64_t least_experts = store_minimum_budget(model->file);
-    return held_by_sessions(model, demand) + demand.scratch + least_experts + extra <= room_of(model);
+    return saturating_sub(held_by_sessions(model, demand) + demand.scratch + least_experts + extra,
+                          room_of(model));
 }
 
-bool memory_can_spare(const sluice_model *model, memory_demand demand, uint64_t bytes) {
-    return memory_fits(model, demand, 4 * round_up(bytes, HUGE_PAGE));
+bool memory_fits(const sluice_model *model, memory_demand demand, uint64_t extra) {
+    return shortfall(model, demand, extra) == 0;
+}
+
+/* A prediction layer's pass frees nothing, since it may be a follower's own. */
+bool memory_claim(sluice_model *model, memory_demand demand, uint64_t extra) {
+    bool is_main = !demand.cache || demand.cache == &model->cache;
+    for (uint64_t lacking; (lacking = shortfall(model, demand, extra));)
+        if (!is_main || lacking > drafting_reclaimable(model) || !drafting_reclaim(model))
+            return false;
+    return true;
+}
+
+bool memory_can_spare(sluice_model *model, memory_demand demand, uint64_t bytes) {
+    return memory_claim(model, demand, 4 * round_up(bytes, HUGE_PAGE));
 }
 
 bool memory_free_idle_session(sluice_model *model) {

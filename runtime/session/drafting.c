@@ -166,6 +166,15 @@ uint64_t drafting_bytes(const sluice_model *model) {
     return state->logits.held + state->states.held + state->followers * follower_bytes(model);
 }
 
+uint64_t drafting_reclaimable(const sluice_model *model) {
+    const drafting_state *state = &model->drafting;
+    uint64_t bytes = drafting_bytes(model) - (state->logits_are_lent ? state->logits.held : 0);
+    if (state->followers)
+        bytes += kv_cache_bytes(&model->predictors->cache, (block_counts){0}) +
+                 state->followers * session_overhead(model->program->desc, model->budget.context);
+    return bytes;
+}
+
 bool drafting_free_logits(sluice_model *model) {
     drafting_state *state = &model->drafting;
     return !state->logits_are_lent && state->logits.held && elastic_resize(&state->logits, 0);

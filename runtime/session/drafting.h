@@ -22,8 +22,6 @@ void drafting_time_pass(sluice_model *model, uint32_t rows, double seconds);
  * otherwise, or while they are lent already. Give them back before the sessions are fed a second time. */
 float *drafting_borrow_logits(sluice_session *const *sessions, size_t count, uint32_t rows);
 void drafting_return_logits(sluice_model *model);
-/* Frees them unless they are lent, so that a prompt has all the room. False if nothing was freed. */
-bool drafting_free_logits(sluice_model *model);
 
 /* Adds to what sluice_model_draft_stats gives. */
 void drafting_count(sluice_model *model, sluice_draft_stats more);

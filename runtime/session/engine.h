@@ -140,8 +140,11 @@ static inline memory_demand new_session_demand(const pipeline *layers) {
 
 /* Whether the demand leaves the expert cache its least, and `extra` bytes more. */
 bool memory_fits(const sluice_model *model, memory_demand demand, uint64_t extra);
-/* Whether `bytes` on top of the demand would still leave the expert cache well above its least. */
-bool memory_can_spare(const sluice_model *model, memory_demand demand, uint64_t bytes);
+/* The same for work that comes before drafts: it takes their memory, if that is enough to make it fit. */
+bool memory_claim(sluice_model *model, memory_demand demand, uint64_t extra);
+/* Claims so much that `bytes` on top of the demand would still leave the expert cache well above its least.
+ */
+bool memory_can_spare(sluice_model *model, memory_demand demand, uint64_t bytes);
 
 /* Frees the pooled session that has been idle longest. False if there is none. */
 bool memory_free_idle_session(sluice_model *model);
@@ -200,6 +203,10 @@ void drafting_open(sluice_model *model, sluice_draft mode);
 void drafting_close(sluice_model *model);
 /* What it holds of the budget's room, apart from sessions. */
 uint64_t drafting_bytes(const sluice_model *model);
+/* The most that drafting_reclaim could free, with the followers' sessions. */
+uint64_t drafting_reclaimable(const sluice_model *model);
+/* Frees the rows of logits, unless they are lent. False if nothing was freed. */
+bool drafting_free_logits(sluice_model *model);
 /* Frees something that is not in use. False if there is nothing. */
 bool drafting_reclaim(sluice_model *model);
 

@@ -162,6 +162,7 @@ void followers_attach(const sluice_feed *const *feeds, batch *pass, memory_deman
     sluice_model *model = feeds[0]->session->model;
     if (!model->drafting.is_following || session_predicts(feeds[0]->session))
         return;
+    demand.scratch *= pass->rows > 1 ? 2 : 1; /* or the next such pass would claim their memory */
     bool has_room = hold_states(model, pass->rows + pass->count * MAX_WAITING, demand);
     for (size_t i = 0; i < pass->count; i++) {
         sluice_session *leader = feeds[i]->session;

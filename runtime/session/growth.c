@@ -1,5 +1,5 @@
-/* Whether sessions can grow together. Idle sessions, checkpoints and rollback logs are left out of the sum,
- * since the scheduler gives them up as it must. */
+/* Whether sessions can grow together. Idle sessions, checkpoints, rollback logs and all that drafts hold are
+ * left out of the sum, since the scheduler gives them up as it must. */
 #include "runtime/session/engine.h"
 
 /* Only whole pages, which neither session will write to again. */

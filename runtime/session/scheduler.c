@@ -101,11 +101,9 @@ static memory_demand demand_of(const scheduler *work, uint32_t rows) {
 
 /* Scratch pushes experts out of the cache, but one more pass would read far more of them. So it may take half
  * of what is free. */
-static bool is_affordable(const scheduler *work, memory_demand demand) {
-    const sluice_model *model = work->model;
-    bool has_room = memory_fits(model, demand, demand.scratch) ||
-                    (memory_fits(model, demand, 0) && demand.scratch <= demand_of(work, 1).scratch);
-    return has_room && forward_fits(work->pipeline, &work->pass);
+static bool claim_pass(const scheduler *work, memory_demand demand) {
+    uint64_t spare = demand.scratch > demand_of(work, 1).scratch ? demand.scratch : 0;
+    return forward_fits(work->pipeline, &work->pass) && memory_claim(work->model, demand, spare);
 }
 
 /* Splits what is left into equal passes, as few as will fit, and fills the first. */
@@ -115,9 +113,9 @@ static bool size_pass(scheduler *work, memory_demand *demand, sluice_error *erro
     while (true) {
         fill_pass(work, (uint32_t)ceil_div(left, passes), with_rollback);
         *demand = demand_of(work, work->pass.rows);
-        if (is_affordable(work, *demand))
+        if (claim_pass(work, *demand))
             return true;
-        if (!memory_fits(work->model, demand_of(work, 1), 0) && memory_free_idle_session(work->model))
+        if (!memory_claim(work->model, demand_of(work, 1), 0) && memory_free_idle_session(work->model))
             continue;
         if (work->pass.rows > 1)
             passes += (passes + 3) / 4;
@@ -143,13 +141,15 @@ static void plan_checkpoint(scheduler *work, uint32_t index, memory_demand *dema
         return;
     s->append.checkpoint = (uint32_t)length;
     memory_demand larger = demand_of(work, work->pass.rows);
-    if (memory_fits(work->model, larger, 0) && forward_fits(work->pipeline, &work->pass))
+    if (forward_fits(work->pipeline, &work->pass) && memory_claim(work->model, larger, 0))
         *demand = larger;
     else
         s->append.checkpoint = 0;
 }
 
 static bool prepare_pass(scheduler *work, sluice_error *error) {
+    if (work->request->is_prompt)
+        drafting_free_logits(work->model); /* its experts have more use for the room */
     memory_demand demand;
     if (!size_pass(work, &demand, error))
         return false;

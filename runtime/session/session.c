@@ -159,8 +159,9 @@ static void try_rollback(sluice_session *session, uint32_t length) {
     sluice_model *model = session->model;
     sluice_error ignored;
     batch_size size = {session->kv.length - session->kv.rollback_from, session->kv.length};
-    memory_demand demand = {.scratch = max_u64(pass_bytes(&model->pipeline, size), model->scratch.held)};
-    if (!memory_fits(model, demand, 0) || !memory_hold(model, demand, &ignored) ||
+    memory_demand demand = {.scratch = max_u64(pass_bytes(&model->pipeline, size), model->scratch.held),
+                            .cache = session->kv.cache};
+    if (!memory_claim(model, demand, 0) || !memory_hold(model, demand, &ignored) ||
         !store_check_file(model->cpu.experts, &ignored))
         return;
     model_fetch_logits(model);

@@ -76,7 +76,6 @@ static bool index_prompt(sluice_generation *self, sluice_error *error) {
 
 static bool prefill(sluice_generation *self, sluice_error *error) {
     double start = os_seconds();
-    drafting_free_logits(sluice_session_model(self->session));
     if (!sluice_session_prefill(self->session, self->ids, self->length, &self->outcome.reused_count,
                                 self->request.monitor, error))
         return false;

@@ -182,6 +182,38 @@ static void it_gives_way_to_the_session_itself(void **state) {
     assert_like_fresh(session, judge, 0);
 }
 
+static void leave_room_for_a_pass_of(uint32_t rows) {
+    model->budget.room = 0;
+    while (!sluice_model_fits(model, (sluice_growth[]){{NULL, 1}, {NULL, rows}}, 2, rows, 0))
+        model->budget.room += 4 * KIB;
+}
+
+/* Progress is reported for each layer of each pass. */
+static bool count_report(void *context, const char *task, uint64_t done, uint64_t total) {
+    (void)task, (void)done, (void)total;
+    ++*(uint32_t *)context;
+    return true;
+}
+
+static void it_gives_way_before_a_pass_is_split(void **state) {
+    (void)state;
+    enum { ROWS = 60 };
+    uint32_t reports[2] = {0};
+    sluice_session *other = new_session(model), *session = new_session(model);
+    prefill(other, story_ids(1), 1);
+    for (size_t is_tight = 0; is_tight < 2; is_tight++) {
+        sluice_session_clear(session);
+        assert_non_null(other->follower);
+        if (is_tight)
+            leave_room_for_a_pass_of(ROWS);
+        sluice_monitor monitor = {.progress = count_report, .context = &reports[is_tight]};
+        sluice_feed part = {session, story_ids(0), .count = ROWS};
+        assert_ok(sluice_sessions_feed(&part, 1, SLUICE_PHASE_PREFILL, &monitor, &error), &error);
+    }
+    assert_int_equal(reports[1], reports[0]);
+    assert_like_fresh(session, judge, 0);
+}
+
 static void random_use_changes_no_logit_and_keeps_the_budget(void **state) {
     (void)state;
     model->budget.room = model->budget.full_session + model->budget.scratch + 3 * HUGE_PAGE;
@@ -225,6 +257,7 @@ int main(void) {
         ON(false, it_follows_a_prefix_that_is_reused),
         ON(true, it_starts_again_after_tokens_that_it_missed),
         ON(true, it_gives_way_to_the_session_itself),
+        ON(false, it_gives_way_before_a_pass_is_split),
         ON(true, random_use_changes_no_logit_and_keeps_the_budget),
         ON(true, auto_takes_the_layers_only_if_they_cost_no_context),
     };
