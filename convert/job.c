@@ -166,7 +166,9 @@ static bool fill(job *self, const pipeline *plan, output *destination, sluice_er
         !output_begin(destination, &self->key, error))
         return false;
     report_resumed(&self->report, plan->writer, destination);
-    if (!prepare_calibration(self, plan->writer, error) || !pipeline_run(plan, destination, error) ||
+    const weight_supplier *supplier = &plan->supplier;
+    if ((supplier->prepare && !supplier->prepare(supplier->context, error)) ||
+        !prepare_calibration(self, plan->writer, error) || !pipeline_run(plan, destination, error) ||
         !origin_check_unchanged(self->inputs, error))
         return false;
     report_losses(&self->report, plan->writer, destination);

@@ -32,6 +32,8 @@ typedef struct {
     bool remote; /* calls mostly wait for the network, so use more threads and longer runs */
     /* May be NULL. Sees each piece with its checksum, before it counts as finished. */
     bool (*check)(void *context, const piece *written, sluice_error *error);
+    /* May be NULL. Slow work before the first `encode`, which a job does once it has the output's space. */
+    bool (*prepare)(void *context, sluice_error *error);
 } weight_supplier;
 
 typedef struct {

@@ -6,12 +6,11 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 
-#define CHUNK_BYTES (4 * MIB)
-
 typedef struct {
     source_tensor facts; /* only the name, the rows and the columns */
     const piece *stored;
     bool is_claimed;
+    uint64_t *band_hashes; /* from the read that passed the checksum */
 } spare;
 
 struct spare_set {
@@ -45,6 +44,8 @@ spare_set *spares_open(const container *file, sluice_error *error) {
 }
 
 void spares_close(spare_set *self) {
+    for (size_t i = 0; self && i < self->count; i++)
+        free(self->items[i].band_hashes);
     free(self);
 }
 
@@ -107,50 +108,78 @@ bool spares_bind(spare_set *self, const tensor_map *map, sluice_error *error) {
 
 /* ---- Reading ---- */
 
-static bool check_spare(const container *file, const piece *stored, void *chunk, sluice_error *error) {
+/* Rows are read in bands, since those of a tile are stored together. A matrix's last band may be short. */
+typedef struct {
+    uint32_t rows;
+    uint64_t offset, size;
+} band;
+
+static uint64_t bands_per_matrix(const piece *stored) {
+    return ceil_div(stored->rows, TILE_ROWS);
+}
+
+static band band_at(const piece *stored, uint64_t index) {
+    uint32_t start = (uint32_t)(index % bands_per_matrix(stored)) * TILE_ROWS;
+    uint32_t rows = (uint32_t)min_u64(TILE_ROWS, stored->rows - start);
+    uint64_t matrix_offset = index / bands_per_matrix(stored) * (stored->size / stored->count);
+    return (band){rows, stored->offset + matrix_offset + matrix_bytes(stored->type, start, stored->columns),
+                  matrix_bytes(stored->type, rows, stored->columns)};
+}
+
+static bool check_spare(const container *file, spare *one, sluice_error *error) {
+    uint64_t bands = one->stored->count * bands_per_matrix(one->stored);
     hash_stream *hash = hash_stream_new();
-    bool ok = hash || fail_memory(error);
-    for (uint64_t done = 0; ok && done < stored->size; done += CHUNK_BYTES) {
-        size_t size = min_u64(CHUNK_BYTES, stored->size - done);
-        if ((ok = container_read(file, stored->offset + done, chunk, size, error)))
-            hash_stream_add(hash, chunk, size);
+    void *bytes = malloc(band_at(one->stored, 0).size);
+    one->band_hashes = calloc(bands, sizeof *one->band_hashes);
+    bool ok = (hash && bytes && one->band_hashes) || fail_memory(error);
+    for (uint64_t i = 0; ok && i < bands; i++) {
+        band place = band_at(one->stored, i);
+        if ((ok = container_read(file, place.offset, bytes, place.size, error))) {
+            hash_stream_add(hash, bytes, place.size);
+            one->band_hashes[i] = hash_bytes(bytes, place.size);
+        }
     }
-    ok = ok && container_check_hash(file, stored, hash_stream_digest(hash), error);
+    ok = ok && container_check_hash(file, one->stored, hash_stream_digest(hash), error);
+    free(bytes);
     hash_stream_free(hash);
     return ok;
 }
 
-bool spares_check(const spare_set *self, const sluice_monitor *monitor, sluice_error *error) {
+bool spares_check(spare_set *self, const sluice_monitor *monitor, sluice_error *error) {
     uint64_t done = 0, total = 0;
     for (size_t i = 0; i < self->count; i++)
         total += self->items[i].stored->size;
-    void *chunk = malloc(CHUNK_BYTES);
-    bool ok = chunk || fail_memory(error);
-    for (size_t i = 0; ok && i < self->count; i++) {
-        done += self->items[i].stored->size;
-        ok = check_spare(self->file, self->items[i].stored, chunk, error) &&
-             report_progress(monitor, "checking", done, total, error);
+    for (spare *one = self->items; one < self->items + self->count; one++) {
+        done += one->stored->size;
+        if (!check_spare(self->file, one, error) || !report_progress(monitor, "checking", done, total, error))
+            return false;
     }
-    free(chunk);
-    return ok;
+    return true;
 }
 
-/* Reads whole bands, since the rows of a tile are stored together. A matrix's last band may be short. */
+static bool read_band(const container *file, const spare *one, uint64_t index, void *bytes,
+                      sluice_error *error) {
+    band place = band_at(one->stored, index);
+    return container_read(file, place.offset, bytes, place.size, error) &&
+           (hash_bytes(bytes, place.size) == one->band_hashes[index] ||
+            fail(error, SLUICE_E_DAMAGED,
+                 "%s: the spare %s changed between two reads; check the drive, and try again",
+                 container_path(file), one->facts.name));
+}
+
 static bool read_rows(const void *context, const source_tensor *tensor, uint64_t first, uint64_t count,
                       float *values, sluice_error *error) {
-    const container *file = context;
-    const piece *stored = ((const spare *)tensor)->stored;
-    void *bytes = malloc(matrix_bytes(stored->type, TILE_ROWS, stored->columns));
+    const spare *one = (const spare *)tensor;
+    const piece *stored = one->stored;
+    void *bytes = malloc(band_at(stored, 0).size);
     bool ok = bytes || fail_memory(error);
     for (uint64_t row = first; ok && row < first + count;) {
-        uint32_t inside = (uint32_t)(row % stored->rows), start = inside / TILE_ROWS * TILE_ROWS;
-        matrix band = {bytes, stored->type, (uint32_t)min_u64(TILE_ROWS, stored->rows - start),
-                       stored->columns};
-        uint64_t offset = stored->offset + row / stored->rows * (stored->size / stored->count) +
-                          matrix_bytes(band.type, start, band.columns);
-        ok = container_read(file, offset, bytes, matrix_bytes(band.type, band.rows, band.columns), error);
-        for (; ok && inside < start + band.rows && row < first + count; inside++, row++)
-            matrix_read_row(&band, inside - start, values + (row - first) * band.columns);
+        uint32_t inside = (uint32_t)(row % stored->rows);
+        uint64_t index = row / stored->rows * bands_per_matrix(stored) + inside / TILE_ROWS;
+        matrix rows = {bytes, stored->type, band_at(stored, index).rows, stored->columns};
+        ok = read_band(context, one, index, bytes, error);
+        for (uint32_t i = inside % TILE_ROWS; ok && i < rows.rows && row < first + count; i++, row++)
+            matrix_read_row(&rows, i, values + (row - first) * rows.columns);
     }
     free(bytes);
     return ok;

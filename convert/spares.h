@@ -15,8 +15,9 @@ void spares_close(spare_set *self);
 /* Checks that the spares are the prediction layers of `map`: each weight has one of the right shape, and each
  * has a place. Call it once, before spares_read. `map` must outlive the set. */
 bool spares_bind(spare_set *self, const tensor_map *map, sluice_error *error);
-/* Reads them all, and compares their checksums. */
-bool spares_check(const spare_set *self, const sluice_monitor *monitor, sluice_error *error);
+/* Reads them all, and compares their checksums. Call it once, before spares_read, which fails if it then gets
+ * other bytes. */
+bool spares_check(spare_set *self, const sluice_monitor *monitor, sluice_error *error);
 
 /* Rows [first, first + count) of a matrix of the prediction layers. `index` counts a tensor's matrices, or is
  * a slab's part. Thread-safe. */

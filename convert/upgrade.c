@@ -11,6 +11,7 @@
 typedef struct {
     job *work;
     container *old;
+    const sluice_monitor *monitor;
     spare_set *spares;
     float *heat; /* NULL if the old manifest has none */
 } upgrade;
@@ -172,7 +173,12 @@ static bool check_copy(void *context, const piece *written, sluice_error *error)
     return !original || container_check_hash(self->old, original, written->checksum, error);
 }
 
-static bool write_upgraded(upgrade *self, const sluice_monitor *monitor, sluice_error *error) {
+static bool check_spares(void *context, sluice_error *error) {
+    const upgrade *self = context;
+    return spares_check(self->spares, self->monitor, error);
+}
+
+static bool write_upgraded(upgrade *self, sluice_error *error) {
     job *work = self->work;
     if (!check_source(self, error) || !watch_source(self, error) || !bind_spares(self, error) ||
         !copy_sections(self, error) || !add_to_provenance(self, error) || !copy_heat(self, error))
@@ -182,13 +188,13 @@ static bool write_upgraded(upgrade *self, const sluice_monitor *monitor, sluice_
     container_pieces(self->old, &pieces);
     work->report.source_tensors = pieces;
     work->report.source_bytes = container_size(self->old);
-    return (work->options.dry_run || spares_check(self->spares, monitor, error)) &&
-           job_write(work, "container", (weight_supplier){encode_rows, self, .check = check_copy}, error);
+    weight_supplier supplier = {encode_rows, self, .check = check_copy, .prepare = check_spares};
+    return job_write(work, "container", supplier, error);
 }
 
 bool upgrade_container(job *work, const char *source, const sluice_monitor *monitor, sluice_error *error) {
-    upgrade self = {work, .old = container_open(source, error)};
-    bool ok = self.old && write_upgraded(&self, monitor, error);
+    upgrade self = {work, .old = container_open(source, error), .monitor = monitor};
+    bool ok = self.old && write_upgraded(&self, error);
     free(self.heat);
     spares_close(self.spares);
     container_close(self.old);

@@ -48,6 +48,7 @@ def test_damage_is_not_copied(sluice, tmp_path, kind):
     places = {"tensor": listing["tensors"][3]["offset"], "slab": last_slab}
     damaged[places.get(kind, last_slab + listing["slab_geometry"]["size"])] ^= 1
     old.write_bytes(damaged)
+    assert "exists already" in sluice.error("convert", old, "-o", shutil.copy(OLD, tmp_path / "taken.slab"))
     message = sluice.error("convert", old, "-o", new)
     assert kind in message and "old.slab" in message and "checksum" in message and not new.exists()
     sluice("verify", old, "--repair-from", OLD)

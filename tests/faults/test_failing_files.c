@@ -15,6 +15,7 @@
 
 #define SOURCE CHECKPOINT("qwen3_moe")
 #define GOLDEN "tests/golden/format1/"
+#define SPARES "tests/golden/spares/qwen3_5_moe_text.slab"
 enum { KEYS = 2 * 8 };
 
 static bool all;
@@ -107,11 +108,37 @@ static void synthesizing(void **state) {
 
 static void bringing_spares_into_use(void **state) {
     (void)state;
-    input = "tests/golden/spares/qwen3_5_moe_text.slab";
+    input = SPARES;
     options.alignment = 0;
     sweep_another_conversion();
     options.alignment = 4 * KIB;
     input = SOURCE;
+}
+
+static bool spoil_a_spare_once_checked(void *context, const char *stage, uint64_t done, uint64_t total) {
+    if (strcmp(stage, "checking") == 0 && done == total) {
+        container *file = container_open(context, NULL);
+        assert_non_null(file);
+        size_t count;
+        const piece *pieces = container_pieces(file, &count);
+        write_file_at(context, pieces[count - 1].offset, "rubbish", 8);
+        container_close(file);
+    }
+    return true;
+}
+
+static void a_spare_is_checked_as_it_is_used(void **state) {
+    (void)state;
+    sluice_error error;
+    const char *source = scratch_path("spares.slab");
+    byte_buffer old = contents_of(SPARES);
+    put_contents(source, &old);
+    buffer_free(&old);
+    bench_clear();
+    sluice_monitor monitor = {.progress = spoil_a_spare_once_checked, .context = (void *)source};
+    assert_fails(
+        sluice_convert(source, path, &(sluice_convert_options){.threads = 1}, &monitor, NULL, &error), &error,
+        SLUICE_E_DAMAGED, "between two reads");
 }
 
 /* ---- Verifying and repairing ---- */
@@ -319,12 +346,19 @@ static int set_up(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        sweep_test(converting),    sweep_test(resuming_on_three_threads),
-        sweep_test(verifying),     sweep_test(repairing),
-        sweep_test(learning_heat), sweep_test(placing),
-        sweep_test(exporting),     cmocka_unit_test(an_export_notices_that_its_container_was_overwritten),
-        sweep_test(synthesizing),  sweep_test(bringing_spares_into_use),
-        sweep_test(calibrating),   sweep_test(converting_with_a_calibration),
+        sweep_test(converting),
+        sweep_test(resuming_on_three_threads),
+        sweep_test(verifying),
+        sweep_test(repairing),
+        sweep_test(learning_heat),
+        sweep_test(placing),
+        sweep_test(exporting),
+        cmocka_unit_test(an_export_notices_that_its_container_was_overwritten),
+        sweep_test(synthesizing),
+        sweep_test(bringing_spares_into_use),
+        cmocka_unit_test(a_spare_is_checked_as_it_is_used),
+        sweep_test(calibrating),
+        sweep_test(converting_with_a_calibration),
     };
     inject_start();
     all = wants_all(argc, argv);
