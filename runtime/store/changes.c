@@ -18,19 +18,22 @@ static bool is_due(const recheck *work, uint32_t key) {
            (slab->used_after == self->file_checks || (work->includes_unused && slab->ram == SLAB_READY));
 }
 
-static bool recheck_slab(store *self, uint32_t key, sluice_error *error) {
+typedef enum { FOUND_INTACT, FOUND_DAMAGED, NOT_MAPPED } finding;
+
+static finding recheck_slab(store *self, uint32_t key, sluice_error *error) {
     slab_entry *slab = &self->slabs[key];
     unsigned copy = (unsigned)__builtin_ctz(slab->checked);
     const piece *part = slab_piece(self, key);
     bool is_mapped = slab->ram == SLAB_READY;
     os_mapping again = {0};
+    if (!is_mapped && !os_map(self->copies.each[copy].handle, part->offset, part->size, &again, error))
+        return NOT_MAPPED;
     bool intact =
-        (is_mapped || os_map(self->copies.each[copy].handle, part->offset, part->size, &again, error)) &&
         slab_check(self, key, copy, hash_bytes(is_mapped ? slab->data : again.data, part->size), error);
     os_unmap(&again);
     if (intact)
         slab->hashed_after = self->doubts;
-    return intact;
+    return intact ? FOUND_INTACT : FOUND_DAMAGED;
 }
 
 /* Evicted slabs are left out, since mapping several at once could exceed the budget. */
@@ -56,7 +59,8 @@ static void forget_slab(store *self, uint32_t key) {
     self->slabs[key].checked = 0;
 }
 
-/* A sweep clears the intact slabs on all cores, and whatever it leaves is looked at in turn. */
+/* A sweep clears the intact slabs on all cores, and whatever it leaves is looked at in turn. One that cannot
+ * be mapped fails this check only, and stays due. */
 static bool recheck_slabs(recheck work, sluice_error *error) {
     store *self = work.self;
     sweep_plan plan = {recheck_if_mapped, &work, .job_count = routing_keys(self->shape)};
@@ -67,10 +71,10 @@ static bool recheck_slabs(recheck work, sluice_error *error) {
     if (plan.total_bytes)
         sweep_run(&plan, NULL);
     for (uint32_t key = 0; plan.total_bytes && key < plan.job_count; key++) {
-        if (!is_due(&work, key) || recheck_slab(self, key, error))
-            continue;
-        forget_slab(self, key);
-        intact = false;
+        finding found = is_due(&work, key) ? recheck_slab(self, key, error) : FOUND_INTACT;
+        if (found == FOUND_DAMAGED)
+            forget_slab(self, key);
+        intact &= found == FOUND_INTACT;
     }
     os_mutex_unlock(self->lock);
     return intact;
@@ -109,7 +113,8 @@ static bool check_copy(store *self, unsigned copy, sluice_error *error) {
                     path);
     raise_doubt(self);
     if (!settle_doubts((recheck){self, .includes_unused = true}, error))
-        return fail_in(error, "%s was overwritten while in use", path);
+        return error && error->status == SLUICE_E_DAMAGED &&
+               fail_in(error, "%s was overwritten while in use", path);
     source->checked = now;
     return true;
 }

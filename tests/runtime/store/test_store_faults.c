@@ -10,7 +10,7 @@ static const sluice_io MODES[] = {SLUICE_IO_AUTO, SLUICE_IO_BUFFERED, SLUICE_IO_
 static const char *model;
 
 typedef enum { DIRECT_WORKS, DIRECT_OPEN_REFUSED, DIRECT_READ_REFUSED } direct_fault;
-typedef enum { MAP_WORKS, MAP_WILL_STALL, MAP_STALLS } map_fault;
+typedef enum { MAP_WORKS, MAP_WILL_STALL, MAP_STALLS, MAP_FAILS } map_fault;
 
 static struct {
     _Atomic direct_fault direct;
@@ -29,6 +29,7 @@ static struct {
 static int behave(void **state) {
     (void)state;
     faults.direct = DIRECT_WORKS;
+    faults.map = MAP_WORKS;
     faults.ring_blocked = false;
     faults.reads_until_failure = 0;
     faults.lying_path = NULL;
@@ -70,9 +71,11 @@ WRAPPER(os_file *, os_open, const char *path, os_open_mode mode, sluice_error *e
 
 WRAPPER(bool, os_map, os_file *file, uint64_t offset, uint64_t size, os_mapping *mapping,
         sluice_error *error) {
-    if (faults.map != MAP_WILL_STALL)
+    map_fault fault = faults.map;
+    if (fault == MAP_WORKS || fault == MAP_STALLS)
         return __real_os_map(file, offset, size, mapping, error);
-    faults.map = MAP_STALLS;
+    if (fault == MAP_WILL_STALL)
+        faults.map = MAP_STALLS;
     while (faults.map == MAP_STALLS)
         os_sleep(100000);
     error_set(error, SLUICE_E_IO, "no mapping for now");
@@ -464,6 +467,35 @@ static void damage_that_may_have_reached_vram_fails_every_later_pass(void **stat
     }
 }
 
+static void an_uploaded_slab_that_cannot_be_mapped_again_is_checked_later(void **state) {
+    (void)state;
+    const store_gpu gpu = {.layers = 2, .device_count = 1, .slots = {2}};
+    faults.times_stand_still = true;
+    for (int is_damaged = 0; is_damaged < 2; is_damaged++) {
+        const char *path = copy_of_model("evicted.slab");
+        store_rig rig;
+        rig_open(&rig, path, 8, (store_options){.io = SLUICE_IO_MMAP, .gpu = &gpu});
+        expert_consumer consumer = {.consume = admit_to_vram, .context = rig.experts, .group_size = 1};
+        rig_request(&rig, 1, 20, 1, DECODE(1));
+        assert_ok(store_deliver(rig.experts, &consumer, &rig.error), &rig.error);
+        store_vram_uploaded(rig.experts, RIG_EXPERTS + 20);
+        for (uint32_t expert = 0; expert < RIG_EXPERTS; expert += RIG_TOP_K)
+            assert_ok(rig_decode(&rig, 2, expert, RIG_TOP_K), &rig.error);
+        if (is_damaged)
+            rig_damage(path, 1, 20);
+        faults.major_faults++;
+        faults.map = MAP_FAILS;
+        assert_fails(store_check_file(rig.experts, &rig.error), &rig.error, SLUICE_E_IO, "no mapping");
+        faults.map = MAP_WORKS;
+        if (is_damaged)
+            assert_fails(store_check_file(rig.experts, &rig.error), &rig.error, SLUICE_E_DAMAGED,
+                         "expert 20");
+        else
+            assert_ok(store_check_file(rig.experts, &rig.error), &rig.error);
+        rig_close(&rig);
+    }
+}
+
 static void after_a_major_fault_a_mapped_trunk_is_checked(void **state) {
     (void)state;
     sluice_error error;
@@ -578,6 +610,7 @@ int main(void) {
         faulty_test(a_change_while_the_trunk_is_checked_is_not_missed),
         faulty_test(after_a_major_fault_mapped_slabs_are_checked_as_they_are_used),
         faulty_test(damage_that_may_have_reached_vram_fails_every_later_pass),
+        faulty_test(an_uploaded_slab_that_cannot_be_mapped_again_is_checked_later),
         faulty_test(after_a_major_fault_a_mapped_trunk_is_checked),
         faulty_test(pinning_stops_at_a_damaged_slab_and_says_so),
         faulty_test(truncation_is_an_error),
