@@ -45,11 +45,17 @@ typedef struct {
 
 /* Memory */
 
-/* What the model sets aside for the conversation, with `more` for work on it. The longest line is held twice:
- * as it was read, and as a message. */
+#define FIRST_WORK_BYTES (2 * MIB)
+
+/* The longest line is held twice: as it was read, and as a message. */
+static uint64_t to_reserve(const sluice_text *text, uint64_t longest_line, uint64_t more) {
+    return sluice_text_measure(text).unbudgeted +
+           saturating_sub(2 * longest_line + more, SPARE_PROGRAM_BYTES);
+}
+
+/* What the model sets aside for the conversation, with `more` for work on it. */
 static bool reserve(const conversation *talk, uint64_t more, sluice_error *error) {
-    uint64_t bytes = json_tree_bytes(talk->messages) + 2 * talk->longest_line + more;
-    bytes = sluice_text_measure(talk->text).unbudgeted + saturating_sub(bytes, SPARE_PROGRAM_BYTES);
+    uint64_t bytes = to_reserve(talk->text, talk->longest_line, json_tree_bytes(talk->messages) + more);
     return sluice_model_reserve(sluice_session_model(talk->session), bytes, error);
 }
 
@@ -58,7 +64,7 @@ typedef bool text_work(conversation *talk, void *context, allowance *memory, slu
 /* Tries the work in more memory for as long as it runs short, and the expert cache has more to give. */
 static bool work_within_budget(conversation *talk, text_work *work, void *context, sluice_error *error) {
     bool ok = false, is_short = true;
-    for (uint64_t bytes = 0, step = 2 * MIB; is_short && step >= MIB;) {
+    for (uint64_t bytes = 0, step = FIRST_WORK_BYTES; is_short && step >= MIB;) {
         if (!reserve(talk, bytes + step, NULL)) {
             step /= 2;
             continue;
@@ -379,7 +385,8 @@ static sluice_model *open_for_chat(const settings *given, const sluice_text *tex
         return NULL;
     }
     sluice_options wanted = model_flags_options(&given->model);
-    wanted.reserved += sluice_text_measure(text).unbudgeted;
+    /* Without --ctx, the context is too short for its longest line to need more than is spare. */
+    wanted.reserved += to_reserve(text, longest_useful_text(wanted.context), FIRST_WORK_BYTES);
     return with_routing(open_drafting_model(given->path, wanted, given->draft, error), given->routing, error);
 }
 

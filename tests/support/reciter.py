@@ -37,7 +37,7 @@ def token_for(tokenizer, piece):
     return next(token["id"] for token in added if token["content"] == piece)
 
 
-def reciter(sluice, folder, pieces, endless=False):
+def reciter(sluice, folder, pieces, endless=False, context=1 << 17):
     """Answers any prompt with `pieces`, one token each and all different, and then stops or starts again.
 
     Its layer adds nothing, so the last token alone decides the next: piece N is embedded as unit vector N + 1, any
@@ -61,7 +61,7 @@ def reciter(sluice, folder, pieces, endless=False):
     write_safetensors(source / "model.safetensors", tensors)
 
     config = {"model_type": "llama", "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 1 << 17}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": context}
     config |= {"vocab_size": vocabulary, "eos_token_id": END, "bos_token_id": None, "tie_word_embeddings": False}
     settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     for name, value in (("config", config), ("tokenizer", tokenizer), ("tokenizer_config", settings)):

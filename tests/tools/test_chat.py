@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from support import models
+from support.peak import least_budget, run_within
 from support.reciter import reciter
 from support.terminal import terminal
 
@@ -111,3 +112,12 @@ def test_save_takes_over_what_a_killed_one_left_but_not_what_a_live_one_holds(sl
 def test_file_names_as_people_type_them(sluice, thinker, tmp_path):
     done = script(sluice, thinker, "/save ~/my talk ", "/exit", "hi", env={"HOME": str(tmp_path)})
     assert [path.name for path in tmp_path.iterdir()] == ["my talk"] and done.stdout == ""
+
+
+def test_the_least_budget_has_room_for_the_longest_line_of_a_long_context(sluice, tmp_path):
+    command = ("chat", reciter(sluice, tmp_path, ["Yes."], context=1 << 20), "--ctx", 1 << 20, "--threads", 1)
+    budget = least_budget(sluice, *command)
+    assert "Yes." in run_within(sluice, budget, *command, input="hi\n").stdout
+    # The empty KV cache could stand in for the line, but only until the conversation fills it.
+    other = least_budget(sluice, "run", *command[1:], "-p", "hi")
+    assert budget - other >= 2 * 16 - 6  # the line twice, less what any command has to spare
