@@ -9,6 +9,9 @@
 #include "tools/server/queue.h"
 #include "tools/text.h"
 
+#define NOT_GIVEN UINT32_MAX
+enum { DEFAULT_QUEUE = 32 };
+
 typedef struct {
     const char *path;
     server_flags server;
@@ -31,7 +34,7 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, server.parallel, 1, MAX_PARALLEL), "--parallel N",
      "the most replies to write at once (default: as many as --ram allows, up to 64)"},
     {CLI_RANGE(settings, server.queue, 0, MAX_QUEUE), "--queue N",
-     "requests to accept beyond --parallel (default: 32)"},
+     "requests to accept beyond --parallel, or beyond one if only --queue is given (default: 32)"},
     {CLI_RANGE(settings, server.max_body, KIB, GIB), "--max-body SIZE", "the largest request (default: 2M)"},
     {CLI_RANGE(settings, server.timeout, 2, 86400), "--timeout SECONDS",
      "how long a client may take to send a request, or pause in reading (default: 30)"},
@@ -90,6 +93,15 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
     return true;
 }
 
+/* A command line that sets only --queue counts on N + 1 requests in all. */
+static server_flags with_limits(server_flags flags) {
+    bool has_parallel = flags.parallel != NOT_GIVEN, has_queue = flags.queue != NOT_GIVEN;
+    flags.parallel = has_parallel ? flags.parallel : MAX_PARALLEL;
+    flags.queue = has_queue ? flags.queue : DEFAULT_QUEUE;
+    flags.accepted = flags.queue + (has_queue && !has_parallel ? 1 : flags.parallel);
+    return flags;
+}
+
 static bool serve(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     if (given->server.api_key && !given->server.api_key[0])
@@ -98,12 +110,13 @@ static bool serve(const void *parsed, sluice_error *error) {
     byte_buffer name = {0};
     bool ok = text_open(&input, given->path, &given->server.template, &given->model, error) &&
               name_model(given, &name, error);
+    server_flags flags = with_limits(given->server);
     server owner = {
-        .flags = &given->server,
+        .flags = &flags,
         .name = buffer_text(&name),
         .text = input.text,
         .started = os_unix_time(),
-        .queue = queue_new(given->server.parallel + given->server.queue),
+        .queue = queue_new(flags.accepted),
     };
     owner.ledger = ledger_new(server_ledger_share(owner.flags), owner.queue);
     ok = ok && ((owner.queue && owner.ledger) || fail_memory(error)) && listen_and_work(given, &owner, error);
@@ -126,8 +139,8 @@ const cli_command serve_command = {
     .options = CLI_TABLE(options),
     CLI_DEFAULTS(settings, .server = {.host = "127.0.0.1",
                                       .port = 8080,
-                                      .parallel = MAX_PARALLEL,
-                                      .queue = 32,
+                                      .parallel = NOT_GIVEN,
+                                      .queue = NOT_GIVEN,
                                       .timeout = 30,
                                       .max_body = 2 * MIB,
                                       .sampling = SAMPLING_FLAGS_UNSET}),

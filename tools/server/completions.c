@@ -74,6 +74,10 @@ static bool parse_within(exchange *call, endpoint kind, allowance *memory) {
 
 static bool refuse_for_memory(exchange *call) {
     server_counters now = queue_counters(call->owner->queue);
+    if (os_interrupted()) {
+        call->error = (api_error){0};
+        return fail_shutting_down(&call->error.cause);
+    }
     if (request_blame_length(call->owner, &call->completion->request, &call->error))
         return false;
     call->error = (api_error){0};

@@ -195,8 +195,9 @@ static bool keep_piece(exchange *call, const char *piece, size_t size) {
     call->counted += size;
     if ((call->daemon->body_bytes += size) / MAX_BODIES_HELD > max_u64(call->owner->flags->max_body, MIB) ||
         (!charge_body(call) && !charge_body_after_parsing(call)))
-        return refuse(&call->error, MHD_HTTP_TOO_MANY_REQUESTS, "queue_full",
-                      "too many large requests at once; try again shortly");
+        return os_interrupted() ? fail_shutting_down(&call->error.cause)
+                                : refuse(&call->error, MHD_HTTP_TOO_MANY_REQUESTS, "queue_full",
+                                         "too many large requests at once; try again shortly");
     buffer_append(&call->body, piece, size);
     return !call->body.failed || fail_memory(&call->error.cause);
 }
@@ -296,7 +297,7 @@ static bool start_daemon(http_daemon *daemon, sluice_error *error) {
     // clang-format off
     daemon->daemon = MHD_start_daemon(mode, 0, NULL, NULL, on_request, daemon,
         MHD_OPTION_LISTEN_SOCKET, (MHD_socket)owner->listener.socket,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(owner->flags->parallel + owner->flags->queue) + SPARE_CONNECTIONS,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)owner->flags->accepted + SPARE_CONNECTIONS,
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)owner->flags->timeout,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, daemon,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, daemon,

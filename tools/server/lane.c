@@ -60,6 +60,8 @@ bool lane_start(worker *owner, lane *self) {
         owner->started[owner->started_count++] = self;
     self->state = LANE_READING;
     self->overtaken = 0;
+    if (self->sent)
+        self->task->stalled_seconds = 0;
     room_make(owner);
     self->parent = NULL;
     if (self->state != LANE_READING)
@@ -77,9 +79,30 @@ bool lane_start(worker *owner, lane *self) {
 
 /* ---- Writing ---- */
 
+static size_t reply_length(const lane *self) {
+    return self->length - self->reply->request->prompt.count;
+}
+
+/* Sampling the same tokens again brings the sampler and the stop strings back to where they were. The mask
+ * makes sure of them where logits may differ from run to run. */
+static bool allow_only_sent(void *context, const int32_t *reply, size_t count, uint32_t *allowed,
+                            uint32_t choices, sluice_error *error) {
+    (void)reply;
+    (void)error;
+    const lane *self = context;
+    uint32_t id = (uint32_t)self->sent[count];
+    memset(allowed, 0, ceil_div(choices, 32) * sizeof *allowed);
+    allowed[id / 32] = 1u << id % 32;
+    return true;
+}
+
 static bool on_token(void *context, const sluice_token *token) {
     lane *self = context;
     self->ids[self->length++] = token->id;
+    if (reply_length(self) == self->sent_count)
+        sluice_generation_set_mask(self->generation, NULL, NULL, NULL);
+    if (reply_length(self) <= self->sent_count)
+        return task_is_wanted(self->task);
     sluice_error error;
     if (!choice_add(self->reply, token, &error))
         task_fail(self->task, &error);
@@ -102,7 +125,9 @@ static bool begin_generation(const worker *owner, lane *self, sluice_error *erro
         .context = self,
     };
     self->generation = sluice_generation_begin(owner->owner->text, self->session, &request, error);
-    return self->generation && sluice_generations_step(&self->generation, 1, error);
+    return self->generation &&
+           (!self->sent || sluice_generation_set_mask(self->generation, allow_only_sent, self, error)) &&
+           sluice_generations_step(&self->generation, 1, error);
 }
 
 void lane_begin_writing(worker *owner, lane *self) {
@@ -138,6 +163,33 @@ void lane_evict(worker *owner, lane *self) {
         release_session(owner, self);
 }
 
+static bool remember_sent(lane *self, sluice_error *error) {
+    size_t count = reply_length(self);
+    if (count <= self->sent_count)
+        return true;
+    int32_t *sent = realloc(self->sent, count * sizeof *sent);
+    if (!sent)
+        return fail_memory(error);
+    self->sent = memcpy(sent, self->ids + self->length - count, count * sizeof *sent);
+    self->sent_count = count;
+    uint64_t bytes = count * sizeof *sent + self->reply->held_bytes;
+    self->task->parked_bytes += bytes - self->parked_bytes;
+    self->parked_bytes = bytes;
+    return true;
+}
+
+void lane_park(worker *owner, lane *self) {
+    sluice_error error;
+    if (!remember_sent(self, &error))
+        task_fail(self->task, &error);
+    owner->report.evictions += self->state != LANE_EVICTED;
+    sluice_generation_end(self->generation, NULL, NULL);
+    self->generation = NULL;
+    release_session(owner, self);
+    self->length = self->reply->request->prompt.count;
+    self->state = LANE_WAITING;
+}
+
 static void end_generation(lane *self) {
     task *work = self->task;
     sluice_outcome outcome, *usage = &work->job->usage;
@@ -164,5 +216,8 @@ void lane_end(worker *owner, lane *self) {
         release_session(owner, self);
     if (!self->reply->request->stream)
         self->task->job->kept_bytes += self->reply->held_bytes;
+    self->task->parked_bytes -= self->parked_bytes;
+    free(self->sent);
+    self->sent = NULL;
     self->state = LANE_DONE;
 }

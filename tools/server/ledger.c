@@ -86,6 +86,19 @@ uint64_t ledger_capacity(memory_ledger *ledger) {
     return capacity;
 }
 
+uint64_t ledger_missing_headroom(memory_ledger *ledger) {
+    os_mutex_lock(ledger->lock);
+    uint64_t missing = saturating_sub(ledger->used + HEADROOM, ledger->capacity);
+    os_mutex_unlock(ledger->lock);
+    return missing;
+}
+
+void ledger_extend(memory_ledger *ledger, uint64_t bytes) {
+    os_mutex_lock(ledger->lock);
+    ledger->capacity += bytes;
+    os_mutex_unlock(ledger->lock);
+}
+
 bool ledger_wants_loan(memory_ledger *ledger, uint64_t *least, uint64_t *most) {
     os_mutex_lock(ledger->lock);
     bool wants = ledger->first != NULL;

@@ -24,6 +24,11 @@ void ledger_give(memory_ledger *ledger, uint64_t bytes);
 
 /* The share, with what is still needed of the loans. */
 uint64_t ledger_capacity(memory_ledger *ledger);
+/* What new connections have taken of the part that is kept for them, so that they need not wait for a loan.
+ */
+uint64_t ledger_missing_headroom(memory_ledger *ledger);
+/* A loan that no thread has asked for. */
+void ledger_extend(memory_ledger *ledger, uint64_t bytes);
 /* Whether a thread is waiting for a loan, and for how much. */
 bool ledger_wants_loan(memory_ledger *ledger, uint64_t *least, uint64_t *most);
 /* Answers it; 0 is a refusal. */

@@ -43,11 +43,16 @@ static bool has_free_slot(const worker *self) {
     return room_active_count(self) < self->owner->flags->parallel;
 }
 
-/* Whether another lane is about to compute much of this one's prompt, which it can then fork. */
-static bool is_being_read(const worker *self, const candidate *next) {
+typedef struct {
+    lane *reader;
+    size_t length;
+} shared_prefix;
+
+/* Another lane that is about to compute much of this one's prompt, which it can then fork; or none. */
+static shared_prefix find_reader(const worker *self, const candidate *next) {
     const token_list *prompt = &next->lane->reply->request->prompt;
     for (size_t i = 0; i < self->started_count; i++) {
-        const lane *other = self->started[i];
+        lane *other = self->started[i];
         if (other->state != LANE_READING)
             continue;
         size_t common = 0, most = min_u64(prompt->count, lane_target(other));
@@ -55,9 +60,9 @@ static bool is_being_read(const worker *self, const candidate *next) {
             common++;
         if (other->task == next->lane->task ||
             common >= max_u64(lane_held(other), prompt->count - next->left) + MIN_SHARED)
-            return true;
+            return (shared_prefix){other, common};
     }
-    return false;
+    return (shared_prefix){0};
 }
 
 /* The other choices of a request share its prompt while that is all that the session holds. */
@@ -81,9 +86,10 @@ static void begin_writing(worker *self, lane *first) {
 
 static bool try_start(piece *plan, const candidate *next) {
     worker *self = plan->owner;
-    lane *one = next->lane, *blocked = one->state == LANE_WAITING ? plan->blocked : NULL;
-    if (!has_free_slot(self) || (blocked && blocked->overtaken >= MAX_OVERTAKEN) ||
-        (one->state == LANE_WAITING && is_being_read(self, next)))
+    lane *one = next->lane;
+    /* The memory that the blocked lane waits for may be the choices that this request keeps until it ends. */
+    lane *blocked = one->state == LANE_WAITING && !one->task->job->kept_bytes ? plan->blocked : NULL;
+    if (!has_free_slot(self) || (blocked && blocked->overtaken >= MAX_OVERTAKEN))
         return false;
     if (next->is_barred || !room_admits(self, one)) {
         plan->blocked = next->order == 0 ? one : plan->blocked;
@@ -96,24 +102,43 @@ static bool try_start(piece *plan, const candidate *next) {
 
 /* ---- Filling a piece ---- */
 
-/* Gives the lane up to `most` more rows, starting it if need be. */
-static void offer_rows(piece *plan, const candidate *next, size_t most) {
-    lane *one = next->lane;
-    bool is_waiting = one->state == LANE_WAITING || one->state == LANE_EVICTED;
-    if (most == 0 || (is_waiting ? !try_start(plan, next) : one->state != LANE_READING))
-        return;
-    size_t left = lane_target(one) - lane_held(one), place = 0;
+/* Up to `most` more, and no further than `length`. */
+static void add_rows(piece *plan, lane *one, size_t length, size_t most) {
+    size_t place = 0;
     while (place < plan->count && plan->lanes[place] != one)
         place++;
-    if (left == 0) {
+    if (place == MAX_PARALLEL)
+        return;
+    size_t rows = min_u64(most, saturating_sub(length, lane_held(one) + plan->rows[place]));
+    if (rows == 0)
+        return;
+    plan->lanes[place] = one;
+    plan->count += place == plan->count;
+    plan->rows[place] += rows;
+    plan->total += rows;
+}
+
+/* Gives the lane up to `most` more rows, starting it if need be. One that waits for another to read their
+ * common prefix passes its turn to that one. */
+static void offer_rows(piece *plan, const candidate *next, size_t most) {
+    lane *one = next->lane;
+    if (most == 0)
+        return;
+    if (one->state == LANE_WAITING && has_free_slot(plan->owner)) {
+        shared_prefix shared = find_reader(plan->owner, next);
+        if (shared.reader) {
+            add_rows(plan, shared.reader, shared.length, next->is_barred ? 0 : most);
+            return;
+        }
+    }
+    bool is_waiting = one->state == LANE_WAITING || one->state == LANE_EVICTED;
+    if (is_waiting ? !try_start(plan, next) : one->state != LANE_READING)
+        return;
+    if (lane_held(one) == lane_target(one)) {
         begin_writing(plan->owner, one);
         plan->has_begun = true;
-    } else if (place < MAX_PARALLEL) {
-        size_t rows = min_u64(most, saturating_sub(left, plan->rows[place]));
-        plan->lanes[place] = one;
-        plan->count += place == plan->count;
-        plan->rows[place] += rows;
-        plan->total += rows;
+    } else {
+        add_rows(plan, one, lane_target(one), most);
     }
 }
 
@@ -181,8 +206,8 @@ static bool is_alone(const piece *plan, const candidate *list, size_t count) {
     if (plan->count != 1 || room_active_count(self) != 1)
         return false;
     for (const candidate *other = list; other < list + count && has_free_slot(self); other++)
-        if (other->lane != plan->lanes[0] && other->lane->state != LANE_DONE && !is_being_read(self, other) &&
-            room_admits(self, other->lane))
+        if (other->lane != plan->lanes[0] && other->lane->state != LANE_DONE &&
+            !find_reader(self, other).reader && room_admits(self, other->lane))
             return false;
     return true;
 }

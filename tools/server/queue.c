@@ -59,7 +59,7 @@ void queue_wake(job_queue *queue) {
 static bool admit(job_queue *queue, job *added, api_error *error) {
     server_counters *counters = &queue->counters;
     if (queue->closed)
-        return fail(&error->cause, SLUICE_E_CANCELLED, "the server is shutting down");
+        return fail_shutting_down(&error->cause);
     if (counters->waiting + counters->running >= queue->limit) {
         counters->turned_away++;
         return refuse(error, 429, "queue_full", "the queue of %u requests is full; try again shortly",

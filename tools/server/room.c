@@ -2,12 +2,16 @@
  *
  * A lane starts if its prompt fits, with no promise that its reply will. When the lanes outgrow the budget,
  * some are evicted, and compute their tokens again later. So that this always ends, a lane also needs room
- * for the longest to finish while all the others are evicted. */
+ * for the longest to finish while all the others are evicted. A slow reader's lane that stands in the way of
+ * that is parked: it gives up its session and its generation, and starts anew. */
 #include "tools/server/ledger.h"
 #include "tools/server/worker.h"
 
 /* A lane starts with room for so many tokens more, and for a pass of so many rows. */
 enum { SPARE_TOKENS = 256, SPARE_ROWS = FIRST_PIECE_ROWS };
+
+/* How long a client must have held up its reply before that is parked, which costs all its steps again. */
+#define PATIENCE_SECONDS 0.5
 
 size_t room_active_count(const worker *self) {
     size_t count = 0;
@@ -16,12 +20,20 @@ size_t room_active_count(const worker *self) {
     return count;
 }
 
+size_t room_paused_count(const worker *self) {
+    size_t count = self->started_count - room_active_count(self);
+    for (const task *work = self->tasks; work; work = work->next)
+        for (uint32_t i = 0; work->parked_bytes && i < work->lane_count; i++)
+            count += work->lanes[i].state == LANE_WAITING && work->lanes[i].sent;
+    return count;
+}
+
 /* ---- What the server holds beside the sessions ---- */
 
 static uint64_t kept_bytes(const worker *self) {
     uint64_t bytes = queue_counters(self->owner->queue).kept_bytes;
     for (const task *work = self->tasks; work; work = work->next)
-        bytes += work->job->kept_bytes;
+        bytes += work->job->kept_bytes + work->parked_bytes;
     return bytes;
 }
 
@@ -98,19 +110,63 @@ static bool fits_beside_active(const worker *self, const lane *candidate, uint64
     return fits(self, &plan, (uint32_t)rows, reserved);
 }
 
+/* Of the requests that keep finished choices, one must go on for any of those to be freed. */
+static bool waiting_frees_nothing(const worker *self, const lane *candidate) {
+    if (self->started_count > 0 || queue_counters(self->owner->queue).kept_bytes > 0)
+        return false;
+    const task *oldest = self->tasks;
+    while (oldest && !oldest->job->kept_bytes)
+        oldest = oldest->next;
+    return !oldest || oldest == candidate->task;
+}
+
+static uint64_t to_reserve_with(const worker *self, const lane *candidate) {
+    return to_reserve(self, reply_bytes(self) + lane_bytes(self, candidate));
+}
+
+/* Whether a lane that waits could start if all the others were evicted. */
+static bool has_place(const worker *self, const lane *candidate) {
+    size_t longest = max_u64(longest_length(self), candidate->max_length);
+    return waiting_frees_nothing(self, candidate) ||
+           (self->started_count < MAX_STARTED &&
+            one_can_finish(self, self->started_count + 1, longest, to_reserve_with(self, candidate)));
+}
+
 bool room_admits(const worker *self, const lane *candidate) {
     bool is_idle = room_active_count(self) == 0;
     if (candidate->state == LANE_EVICTED)
         return is_idle || fits_beside_active(self, candidate, to_reserve(self, reply_bytes(self)));
-    if (self->started_count == MAX_STARTED)
-        return false;
-    /* Waiting would free nothing. */
-    if (self->started_count == 0 && queue_counters(self->owner->queue).kept_bytes == 0)
-        return true;
-    uint64_t reserved = to_reserve(self, reply_bytes(self) + lane_bytes(self, candidate));
-    return one_can_finish(self, self->started_count + 1, max_u64(longest_length(self), candidate->max_length),
-                          reserved) &&
-           (is_idle || fits_beside_active(self, candidate, reserved));
+    return has_place(self, candidate) &&
+           (is_idle || fits_beside_active(self, candidate, to_reserve_with(self, candidate)));
+}
+
+static lane *last_of_slow_reader(const worker *self) {
+    for (size_t i = self->started_count; i-- > 0;) {
+        lane *one = self->started[i];
+        const task *work = one->task;
+        if (one->generation && work->is_stalled && work->job->request->stream &&
+            work->stalled_seconds >= PATIENCE_SECONDS)
+            return one;
+    }
+    return NULL;
+}
+
+static const lane *first_waiting(const task *work) {
+    for (uint32_t i = 0; i < work->lane_count; i++)
+        if (work->lanes[i].state == LANE_WAITING)
+            return &work->lanes[i];
+    return NULL;
+}
+
+void room_park_stalled(worker *self) {
+    if (room_active_count(self) >= self->owner->flags->parallel)
+        return;
+    lane *slow = last_of_slow_reader(self);
+    for (task *work = self->tasks; work && slow; work = work->next) {
+        const lane *next = work->is_stalled ? NULL : first_waiting(work);
+        for (; next && slow && !has_place(self, next); slow = last_of_slow_reader(self))
+            lane_park(self, slow);
+    }
 }
 
 /* ---- Growing ---- */
@@ -128,16 +184,23 @@ static lane *choose_victim(const worker *self) {
     return room_active_count(self) > 1 ? youngest : NULL;
 }
 
-static void fail_largest(const worker *self, const sluice_error *cause) {
-    const lane *largest = NULL;
+static uint64_t task_bytes(const worker *self, const task *work) {
+    uint64_t bytes = work->job->kept_bytes + work->parked_bytes;
     for (size_t i = 0; i < self->started_count; i++)
-        if (!largest || lane_bytes(self, self->started[i]) > lane_bytes(self, largest))
-            largest = self->started[i];
+        bytes += self->started[i]->task == work ? lane_bytes(self, self->started[i]) : 0;
+    return bytes;
+}
+
+static void fail_largest(const worker *self, const sluice_error *cause) {
+    task *largest = NULL;
+    for (task *work = self->tasks; work; work = work->next)
+        if (task_bytes(self, work) > (largest ? task_bytes(self, largest) : 0))
+            largest = work;
     sluice_error error;
     error_set(&error, cause->status, "the reply cannot be kept; stream it or lower max_tokens, since %s",
               cause->message);
     if (largest)
-        task_fail(largest->task, &error);
+        task_fail(largest, &error);
 }
 
 void room_make(worker *self) {
@@ -168,6 +231,9 @@ static bool can_lend(const worker *self, uint64_t bytes) {
 }
 
 void room_lend(worker *self) {
+    uint64_t missing = ledger_missing_headroom(self->owner->ledger);
+    if (missing && can_lend(self, missing))
+        ledger_extend(self->owner->ledger, missing);
     for (uint64_t least, bytes; ledger_wants_loan(self->owner->ledger, &least, &bytes);) {
         while (bytes && !can_lend(self, bytes))
             bytes = bytes > least ? max_u64(least, bytes / 2) : 0;

@@ -23,6 +23,7 @@ enum { MAX_PARALLEL = 64, MAX_QUEUE = 512 };
 typedef struct {
     const char *host, *api_key, *name;
     uint32_t port, parallel, queue, timeout;
+    uint32_t accepted; /* the most requests, running or waiting */
     uint64_t max_body;
     cli_list hosts, origins;
     bool verbose;
@@ -73,6 +74,10 @@ typedef struct {
 #define refuse(error, http_status, api_code, ...)                                                            \
     ((error)->status = (http_status), (error)->code = (api_code),                                            \
      fail(&(error)->cause, SLUICE_E_ARGUMENT, __VA_ARGS__))
+
+static inline bool fail_shutting_down(sluice_error *error) {
+    return fail(error, SLUICE_E_CANCELLED, "the server is shutting down");
+}
 
 typedef struct http_daemon http_daemon;
 

@@ -12,7 +12,7 @@
 static void publish(worker *self) {
     sluice_model_stats(self->owner->model, &self->report.stats);
     self->report.gpu = self->owner->info->gpu;
-    self->report.paused = self->started_count - room_active_count(self);
+    self->report.paused = room_paused_count(self);
     queue_publish(self->owner->queue, &self->report);
     self->next_publish = os_seconds() + PUBLISH_SECONDS;
 }
@@ -29,7 +29,7 @@ bool task_is_wanted(task *work) {
     if (failure->status)
         return false;
     if (os_interrupted())
-        return fail(failure, SLUICE_E_CANCELLED, "the server is shutting down");
+        return fail_shutting_down(failure);
     return !work->job->abandoned || fail(failure, SLUICE_E_CANCELLED, "the client left");
 }
 
@@ -94,6 +94,16 @@ bool worker_tend_queue(worker *self) {
     return has_arrivals;
 }
 
+/* A client that catches up before the next look has lost no time. */
+static void note_stall(task *work) {
+    bool was_stalled = work->is_stalled;
+    double now = os_seconds();
+    work->is_stalled = work->job->is_backed_up;
+    if (was_stalled && work->is_stalled)
+        work->stalled_seconds += now - work->settled_at;
+    work->settled_at = now;
+}
+
 /* Passes on what the tasks have written, and ends those that are over. */
 static void settle_tasks(worker *self) {
     for (task **link = &self->tasks; *link;) {
@@ -102,7 +112,7 @@ static void settle_tasks(worker *self) {
         for (uint32_t i = 0; is_over && i < work->lane_count; i++)
             lane_end(self, &work->lanes[i]);
         queue_deliver(self->owner->queue, work->job);
-        work->is_stalled = work->job->is_backed_up;
+        note_stall(work);
         if (is_over) {
             publish(self);
             finish_task(self, link);
@@ -146,6 +156,7 @@ static bool work_round(worker *self) {
     worker_tend_queue(self);
     settle_tasks(self);
     room_lend(self);
+    room_park_stalled(self);
     room_make(self);
     bool was_busy = self->decode_debt > 0 || read_piece(self);
     settle_tasks(self);

@@ -12,7 +12,7 @@
 enum { MAX_STARTED = 4 * MAX_PARALLEL };
 
 typedef enum {
-    LANE_WAITING, /* it has no session */
+    LANE_WAITING, /* it has no session: it has not begun, or was parked */
     LANE_READING, /* its session lacks some of `ids` */
     LANE_WRITING,
     LANE_EVICTED, /* its session was emptied to make room, and will read the reply so far with the prompt */
@@ -29,6 +29,9 @@ typedef struct lane {
     sluice_generation *generation; /* from the end of its prompt */
     int32_t *ids;                  /* the prompt and the reply so far, while it has a session */
     size_t length, max_length;
+    int32_t *sent; /* the reply when it was parked, which its next generation must repeat */
+    size_t sent_count;
+    uint64_t parked_bytes; /* for that reply, until the lane ends */
 
     const sluice_session *parent; /* that it is about to be forked from, or NULL */
     uint32_t overtaken;           /* by later lanes, while it waited for memory */
@@ -41,6 +44,8 @@ struct task {
     task *next;
     job *job;
     bool is_stalled; /* its client was behind when this round began */
+    double settled_at, stalled_seconds;
+    uint64_t parked_bytes; /* of all its lanes */
     bool has_started;
     sluice_stats stats_at_start;
     uint32_t lane_count;
@@ -86,16 +91,21 @@ bool lane_start(worker *owner, lane *self);
 void lane_begin_writing(worker *owner, lane *self);
 /* Frees the memory of its tokens. */
 void lane_evict(worker *owner, lane *self);
+/* Takes one that has a generation back to LANE_WAITING, keeping only the reply so far. */
+void lane_park(worker *owner, lane *self);
 /* From any state. */
 void lane_end(worker *owner, lane *self);
 
 /* ---- room.c ---- */
 
 size_t room_active_count(const worker *self);
+size_t room_paused_count(const worker *self);
 /* Whether a lane that waits or was evicted may start, if need be in place of those that are stalled. */
 bool room_admits(const worker *self, const lane *candidate);
 /* Evicts lanes until the others can take their next step, and reserves what the server holds. */
 void room_make(worker *self);
+/* Parks the lanes of slow readers that keep a request from starting. */
+void room_park_stalled(worker *self);
 /* Answers the connections that ask for memory. */
 void room_lend(worker *self);
 

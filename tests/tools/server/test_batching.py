@@ -85,6 +85,27 @@ def test_a_slow_reader_gives_up_its_memory_and_carries_on(sluice):
         assert [chunk["choices"] for chunk in chunks] == [chunk["choices"] for chunk in server.stream(CHAT, wordy)]
 
 
+@pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
+def test_slow_readers_give_up_their_places_and_carry_on(sluice, family):
+    wordy = {"messages": user("hi"), "n": 64, "max_tokens": 12, "logprobs": True, "top_logprobs": 20, "stream": True}
+    wordy |= {"seed": 1, "temperature": 1, "ignore_eos": True, "frequency_penalty": 1, "stop": ["e never"]}
+
+    def by_choice(chunks):
+        return sorted((chunk["choices"][0] for chunk in chunks), key=lambda choice: choice["index"])
+
+    with serving(sluice, models.container(sluice, family), "--timeout", 600) as server, contextlib.ExitStack() as stack:
+        wanted = by_choice(server.stream(CHAT, wordy))
+        readers = []
+        for n in range(1, 5):
+            readers.append(stack.enter_context(server.stalled(CHAT, wordy)))
+            server.wait_for(replies_paused=64 * n)
+        server.json(TEXT, SHORT | {"n": 64, "max_tokens": 8})
+        assert server.metrics()["evictions_total"] > 0
+        for reader in readers:
+            chunks = [json.loads(line[6:]) for line in reader.getresponse() if line.startswith(b"data: {")]
+            assert by_choice(chunks) == wanted
+
+
 @pytest.mark.parametrize("spare", [slow(0), 12])
 def test_streamed_under_a_tight_budget(sluice, spare):
     model, flags = models.bulky(sluice), (*CONTEXT, "--max-body", "4K")
@@ -182,6 +203,18 @@ def test_long_prompts_hold_up_neither_a_short_one_nor_a_reply(sluice, endless):
             stack.enter_context(server.start(TEXT, {"prompt": [n] * 50_000}))
         server.wait_for(timeout=60, requests_running=1, requests_waiting=15)
         assert server.json(TEXT, {"prompt": [20], "max_tokens": 40})["choices"][0]["text"] == "all well" * 20
+        assert server.metrics()["requests_total"] == 1
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_begins_alike(sluice, endless):
+    """The one that it shares with is neither the oldest nor the shortest, so it has no turn of its own."""
+    flags = ("--kernels", "plain", "--batch", 32, "--ctx", 1 << 17)
+    with serving(sluice, endless, *flags) as server, contextlib.ExitStack() as stack:
+        for n, length in enumerate([120_000, 100_000, 80_000], 1):
+            stack.enter_context(server.start(TEXT, {"prompt": [n] * length}))
+            server.wait_for(requests_running=n)
+        usage = server.json(TEXT, {"prompt": [2] * 1500 + [9], "max_tokens": 1})["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] > 1500 - 32
         assert server.metrics()["requests_total"] == 1
 
 

@@ -138,6 +138,49 @@ def test_a_queue_fills_and_its_clients_outwait_the_timeout(sluice, slow_model):
             assert json.load(second.getresponse())["choices"][0]["text"] == "all well"
 
 
+@pytest.mark.parametrize("queue", [0, 2])
+def test_a_queue_without_parallel_counts_beyond_one_request(sluice, slow_model, queue):
+    with serving(sluice, slow_model, *SLOW, "--queue", queue) as server, contextlib.ExitStack() as stack:
+        for n in range(queue + 1):
+            stack.enter_context(server.start(TEXT, {"prompt": [n] * (100_000 - 20_000 * n)}))
+            server.wait_for(requests_running=n + 1)
+        assert server.error(TEXT, HI, status=429)["code"] == "queue_full"
+
+
+def use_up_the_share(server, stack):
+    """With a small --max-body, the memory that is set aside holds 64 connections."""
+    for _ in range(80):
+        stack.enter_context(server.start("/health")).getresponse().read()
+
+
+def test_new_connections_do_not_wait_for_a_pass(sluice, tmp_path):
+    source = models.copy_checkpoint("qwen3_moe", tmp_path / "deep", num_hidden_layers=64)
+    sluice("synth", source, "-o", tmp_path / "deep.slab", "--align", "4K")
+    flags = ("--kernels", "plain", "--max-body", "4K")
+    with serving(sluice, tmp_path / "deep.slab", *flags) as server, contextlib.ExitStack() as stack:
+        use_up_the_share(server, stack)
+        stack.enter_context(server.start(TEXT, {"prompt": [7] * 256, "max_tokens": 1}))
+        server.wait_for(requests_running=1)
+        for _ in range(10):
+            stack.enter_context(server.start("/health")).getresponse().read()
+        assert server.metrics()["requests_running"] == 1
+
+
+@pytest.mark.parametrize("padding", [0, 500_000], ids=["to parse", "for its body"])
+def test_shutting_down_tells_one_that_needs_a_loan(sluice, slow_model, padding):
+    body = json.dumps(HI | {"metadata": "a" * padding}).encode()
+    with serving(sluice, slow_model, "--max-body", "512K") as server, contextlib.ExitStack() as stack:
+        for _ in range(2):
+            use_up_the_share(server, stack)
+        late = stack.enter_context(server.start(TEXT, body[:1], {"Content-Length": len(body)}))
+        server.fetch("/health")
+        server.process.send_signal(signal.SIGTERM)
+        time.sleep(0.2)
+        late.send(body[1:])
+        assert late.getresponse().status == 503
+        assert server.process.wait(10) == 0
+
+
 def test_shutting_down_tells_those_who_wait(sluice, slow_model):
     with (
         serving(sluice, slow_model, *SLOW, "--parallel", 1) as server,

@@ -79,6 +79,34 @@ def test_slow_readers_pause_only_their_own_replies(sluice, endless):
         assert events.endswith("data: [DONE]\n\n")
 
 
+def test_a_slow_reader_without_a_limit_does_not_keep_the_only_room(sluice, endless):
+    unlimited = WORDY | {"stream": True, "max_tokens": -1}
+    flags = ("--ctx", 1 << 16, "--max-body", "4K", "--timeout", 600)
+    with tightest(sluice, endless, *flags) as server, server.stalled(CHAT, unlimited) as reader:
+        server.wait_for(replies_paused=1)
+        assert server.json(CHAT, HI)["choices"][0]["message"]["content"] == "all well"
+        server.wait_for(replies_paused=1, evictions_total=1)
+        events = reader.getresponse().read(1 << 20).decode()
+        assert "".join(re.findall('"content":"(.*?)"', events)).startswith("all well" * 200)
+
+
+def test_the_request_that_holds_the_most_is_the_one_that_fails(sluice, tmp_path):
+    """Each of its choices holds less than the other request's one reply."""
+    model = reciter(sluice, tmp_path, ["a" * 250, "b" * 250], endless=True)
+    flags = ("--ctx", 8192, "--max-body", "4K")
+    budget = least_budget(sluice, "serve", model, "--threads", 1, *flags) + 8
+    with (
+        serving_within(sluice, budget, model, *flags) as server,
+        server.stalled(TEXT, {"prompt": [1], "max_tokens": 8000, "stream": True}),
+    ):
+        server.wait_for(replies_paused=1)
+        assert (
+            "cannot be kept" in server.error(TEXT, {"prompt": [2], "max_tokens": 200, "n": 64}, status=503)["message"]
+        )
+        metrics = server.metrics()
+        assert (metrics["requests_failed_total"], metrics["requests_running"]) == (1, 1)
+
+
 @pytest.mark.slow
 def test_a_whole_reply_is_written_as_it_is_read(sluice, endless):
     with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
