@@ -188,6 +188,8 @@ static void an_integrated_gpu_holds_no_expert_twice(void **state) {
     (void)state;
     sluice_model *model = open_on(INTEGRATED, (sluice_options){.ram = GIB, .vram = all_experts() / 2});
     converse(model);
+    sluice_error error;
+    assert_ok(vram_settle(model->gpu, true, &error), &error); /* uploads may outlast a pass */
     const store *experts = model->cpu.experts;
     uint32_t in_vram = 0;
     os_mutex_lock(experts->lock);
