@@ -50,9 +50,12 @@ $(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
 # The sanitizers of older compilers cannot cope with the address randomization of newer kernels.
 SANITIZER_RUN := ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1 \
                  TSAN_OPTIONS=allocator_may_return_null=1 $(shell setarch -R true 2>/dev/null && echo setarch -R)
-SANITIZED = BUILD=$(BUILD)/sanitized NVCC= CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+# gcc clears the upper halves of vectors before a call only with the last flag. Without that, a kernel that calls plain
+# code runs tens of times slower on Intel.
+LIGHTLY_OPTIMIZED := -O1 -g1 -fexpensive-optimizations
+SANITIZED = BUILD=$(BUILD)/sanitized NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=address,undefined -fno-sanitize-recover=all'
 # Not the thread pool: ThreadSanitizer cannot see inside libgomp, and takes its hand-overs for races.
-THREADED = BUILD=$(BUILD)/threads NVCC= CFLAGS='-O1 -g1 -fsanitize=thread' \
+THREADED = BUILD=$(BUILD)/threads NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=thread' \
            ONLY='tests/runtime/store tests/base/test_files'
 # The server's tests compute on one thread. These are those with many connections and little to compute.
 THREADED_SERVER_TESTS := guards or slow_readers or fails_or_leaves or long_prompts or in_a_stream or can_spare
