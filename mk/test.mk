@@ -7,8 +7,8 @@ packages:
 
 test:
 	@scripts/install-packages build test
-	@$(MAKE) $(PARALLEL) all test-programs
-	@$(MAKE) --no-print-directory check
+	@$(MAKE) $(PARALLEL) all test-programs forcing-program $(PYTHON_READY)
+	@$(MAKE) $(PARALLEL) check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
 
 demo: packages
 	@$(MAKE) $(PARALLEL) all NVCC=
@@ -47,6 +47,7 @@ check-c: test-programs
 ifndef PYTHON
 PYTHON := $(BUILD)/venv/$(if $(filter windows,$(HOST)),Scripts,bin)/python
 PYTHON_READY := $(BUILD)/venv/complete
+SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 endif
 
 $(BUILD)/venv/complete: tests/requirements/test.txt
