@@ -8,7 +8,7 @@ packages:
 test:
 	@scripts/install-packages build test
 	@$(MAKE) $(PARALLEL) all test-programs forcing-program $(PYTHON_READY)
-	@$(MAKE) $(PARALLEL) check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
+	@$(MAKE) --no-print-directory check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
 
 demo: packages
 	@$(MAKE) $(PARALLEL) all NVCC=
