@@ -73,17 +73,26 @@ INLINE void score_keys(const score_job *job, kv_type type) {
     }
 }
 
-/* The columns past the last whole vector. */
+/* A vector of the cache, of which only `left` elements may be read. */
+INLINE vfloat load_some_cached(const uint8_t *from, size_t left, kv_type type) {
+    if (left >= LANES)
+        return load_cached(from, type);
+    vfloat padded = splat(0);
+    memcpy(&padded, from, kv_bytes(type, left));
+    return load_cached((const uint8_t *)&padded, type);
+}
+
+/* The columns past the last whole vector. The other lanes run into the next row, and are dropped. */
 INLINE void mix_ragged_columns(const mix_job *job, size_t first, kv_type type) {
-    for (size_t column = first; column < job->dim; column++)
-        for (size_t q = 0; q < job->query_count; q++) {
-            float sum = 0;
-            for (size_t p = 0, at = column; p < job->positions; p++, at += job->dim) {
-                float value = kv_read(type, job->values, at);
-                sum = fmaf(job->weights[q * job->weight_stride + p], value, sum);
-            }
-            job->outputs[q * job->dim + column] = sum;
+    size_t end = (size_t)job->positions * job->dim;
+    for (size_t q = 0; first < job->dim && q < job->query_count; q++) {
+        vfloat sums = splat(0);
+        for (size_t p = 0, at = first; p < job->positions; p++, at += job->dim) {
+            vfloat row = load_some_cached((const uint8_t *)job->values + kv_bytes(type, at), end - at, type);
+            sums = fused(splat(job->weights[q * job->weight_stride + p]), row, sums);
         }
+        store_part(job->outputs + q * job->dim + first, sums, job->dim - first);
+    }
 }
 
 INLINE void mix_values(const mix_job *job, kv_type type) {
