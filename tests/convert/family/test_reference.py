@@ -1,6 +1,7 @@
 """Live comparisons with transformers."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -181,9 +182,10 @@ def test_the_delta_nets_long_tail_comes_from_int8_activations(sluice, oracle, fi
 
 def test_perplexity_of_trained_weights(sluice, tmp_path):
     from fixtures import perplexity
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        folder = os.path.dirname(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name))
     model = tmp_path / "f32.slab"
     sluice("convert", folder, "-o", model, *models.F32)
     ours = sluice.json("perplexity", model, "-f", perplexity.TEXT, "--ctx", 2048)
