@@ -14,6 +14,7 @@
 #ifndef TOOLS_SERVER_SERVER_H
 #define TOOLS_SERVER_SERVER_H
 
+#include "base/error.h"
 #include "base/os.h"
 #include "tools/prompt.h"
 
