@@ -9,13 +9,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <cmocka.h>
-
-/* cmocka's fail() gives way to the project's. Tests fail with fail_msg. */
-#undef fail
-#undef fail_msg
 #include "base/checked.h"
 #include "base/error.h"
+
+/* cmocka's fail() gives way to the project's. Tests fail with fail_msg. */
+#pragma push_macro("fail")
+#undef fail
+#include <cmocka.h>
+#pragma pop_macro("fail")
+#undef fail_msg
 
 #define fail_msg(...) test_stop(__FILE__, __LINE__, __VA_ARGS__)
 _Noreturn void test_stop(const char *file, int line, const char *format, ...) PRINTF_LIKE(3);
