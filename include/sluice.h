@@ -10,6 +10,7 @@
 #include "sluice/convert.h"
 #include "sluice/devices.h"
 #include "sluice/placement.h"
+#include "sluice/reply.h"
 #include "sluice/runtime.h"
 #include "sluice/sampling.h"
 #include "sluice/text.h"

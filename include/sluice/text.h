@@ -1,4 +1,4 @@
-/* Text in and out of a model: the tokenizer, the chat template, generation, and taking replies apart.
+/* Text in and out of a model: the tokenizer, the chat template and generation.
  *
  * Calls that take a const sluice_text are safe from any number of threads. Arrays and strings that a call
  * returns through a pointer are the caller's, to be released with sluice_text_free. Strings end in a NUL
@@ -220,33 +220,10 @@ SLUICE_API bool sluice_generation_is_done(const sluice_generation *generation);
 SLUICE_API bool sluice_generation_end(sluice_generation *generation, sluice_outcome *outcome,
                                       sluice_error *error);
 
-/* ---- Replies ---- */
-
-/* Takes an assistant's reply apart as it arrives, in the syntax that the chat template teaches. */
-typedef struct sluice_reply sluice_reply;
-
-typedef enum { SLUICE_PART_REASONING, SLUICE_PART_CONTENT, SLUICE_PART_TOOL_CALL } sluice_reply_part_kind;
-
-/* Valid during the callback only. Reasoning and content come in pieces, and a call comes whole. */
-typedef struct {
-    sluice_reply_part_kind kind;
-    const char *text; /* of a call, its arguments as a JSON object; ends in a NUL */
-    size_t size;
-    const char *name; /* of the function called, otherwise NULL */
-} sluice_reply_part;
-
-/* For the reply to `chat`: its prompt may have opened the reasoning already, and its tools give the
- * arguments' types. Without tools nothing is taken for a call. */
-SLUICE_API sluice_reply *sluice_reply_new(const sluice_text *text, const sluice_chat *chat,
-                                          void (*on_part)(void *context, const sluice_reply_part *part),
-                                          void *context, sluice_error *error);
-/* Takes the next piece of text. However a reply is cut into pieces, its parts add up to the same. */
-SLUICE_API bool sluice_reply_feed(sluice_reply *reply, const char *piece, size_t size, sluice_error *error);
-/* Releases what was held back. A call that is malformed or unfinished comes out as content. */
-SLUICE_API bool sluice_reply_finish(sluice_reply *reply, sluice_error *error);
-SLUICE_API void sluice_reply_free(sluice_reply *reply);
-
 #ifdef __cplusplus
 }
 #endif
+
+#include "sluice/reply.h"
+
 #endif

@@ -1,0 +1,59 @@
+/* An assistant's reply, in the syntax that the chat template teaches: taking it apart, and constraining it.
+ */
+#ifndef SLUICE_REPLY_H
+#define SLUICE_REPLY_H
+
+#include "sluice/text.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Taking a reply apart ---- */
+
+typedef struct sluice_reply sluice_reply;
+
+typedef enum { SLUICE_PART_REASONING, SLUICE_PART_CONTENT, SLUICE_PART_TOOL_CALL } sluice_reply_part_kind;
+
+/* Valid during the callback only. Reasoning and content come in pieces, and a call comes whole. */
+typedef struct {
+    sluice_reply_part_kind kind;
+    const char *text; /* of a call, its arguments as a JSON object; ends in a NUL */
+    size_t size;
+    const char *name; /* of the function called, otherwise NULL */
+} sluice_reply_part;
+
+/* For the reply to `chat`: its prompt may have opened the reasoning already, and its tools give the
+ * arguments' types. Without tools nothing is taken for a call. */
+SLUICE_API sluice_reply *sluice_reply_new(const sluice_text *text, const sluice_chat *chat,
+                                          void (*on_part)(void *context, const sluice_reply_part *part),
+                                          void *context, sluice_error *error);
+/* Takes the next piece of text. However a reply is cut into pieces, its parts add up to the same. */
+SLUICE_API bool sluice_reply_feed(sluice_reply *reply, const char *piece, size_t size, sluice_error *error);
+/* Releases what was held back. A call that is malformed or unfinished comes out as content. */
+SLUICE_API bool sluice_reply_finish(sluice_reply *reply, sluice_error *error);
+SLUICE_API void sluice_reply_free(sluice_reply *reply);
+
+/* ---- Constraining a reply ---- */
+
+struct sluice_grammar;
+
+typedef struct {
+    const char *schema; /* JSON Schema of the answer, or NULL for free text */
+    bool must_call;     /* tool_choice is required, or names a tool */
+    const char *tool;   /* the only one that may be called, or NULL */
+    bool single_call;
+} sluice_reply_rules;
+
+/* The grammar of the replies to `chat` that keep the rules. Reasoning is left free. Tools with "strict": true
+ * follow their schemas, or are refused. Under must_call the others do too, as far as can be enforced, with a
+ * note to `monitor`. `*grammar` is NULL if nothing is constrained. An error says which of the schema or the
+ * tools is at fault. */
+SLUICE_API bool sluice_reply_grammar(const sluice_text *text, const sluice_chat *chat,
+                                     const sluice_reply_rules *rules, const sluice_monitor *monitor,
+                                     struct sluice_grammar **grammar, sluice_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
