@@ -57,6 +57,11 @@ extern "C" {
 SLUICE_API bool sluice_sampling_check(const sluice_sampling *sampling, uint32_t vocabulary,
                                       sluice_error *error);
 
+/* What sampling would report had it chosen `token` from these logits, with the `top_count` likeliest. It
+ * takes 28 bytes for each id while it runs. */
+SLUICE_API bool sluice_logprobs_of(const float *logits, uint32_t vocabulary, int32_t token,
+                                   uint32_t top_count, sluice_logprobs *logprobs, sluice_error *error);
+
 #ifdef __cplusplus
 }
 #endif

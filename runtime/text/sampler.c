@@ -384,6 +384,22 @@ static void report(sampler *self, int32_t chosen, sluice_logprobs *logprobs) {
     }
 }
 
+bool sluice_logprobs_of(const float *logits, uint32_t vocabulary, int32_t token, uint32_t top_count,
+                        sluice_logprobs *logprobs, sluice_error *error) {
+    if ((uint32_t)token >= vocabulary)
+        return fail(error, SLUICE_E_ARGUMENT, "token %d is not one of the %u that have logits", token,
+                    vocabulary);
+    sampler *self = sampler_create(&(sluice_sampling){.top_logprobs = top_count}, vocabulary, error);
+    if (!self)
+        return false;
+    weigh(self, logits, 1);
+    bool ok = !isnan(self->total) || fail(error, SLUICE_E_ARGUMENT, "the logits are NaN or infinite");
+    if (ok)
+        report(self, token, logprobs);
+    sampler_destroy(self);
+    return ok;
+}
+
 static bool is_greedy(const sluice_sampling *settings) {
     return settings->temperature < GREEDY_BELOW;
 }

@@ -45,7 +45,7 @@ static bool write_answer(const server *owner, const completion_request *request,
                          byte_buffer *out, sluice_error *error) {
     answer *reply = answer_new(owner, request, error);
     sluice_chat chat = request_chat(request);
-    sluice_outcome usage = {.prompt_count = request->job.prompt.count};
+    sluice_outcome usage = {.prompt_count = request->job.prompts->count};
     event_reader reader = {0};
     bool ok = reply;
     for (uint32_t i = 0; ok && i < min_u64(request->job.choices, 2); i++) {

@@ -288,11 +288,18 @@ static void add_call(const answer *reply, choice_state *state, const reply_event
                              "id", id,
                              "type", "function",
                              "function", "name", json_repaired_string(event->name, strlen(event->name)),
-                                         "arguments", json_repaired_string(event->text, event->size));
+                                         "arguments", json_string(""));
     // clang-format on
     if (reply->request->job.stream)
         call = json_with_members(json_pack("{s:I}", "index", index), call);
     state->calls = json_with_item(state->calls, call);
+}
+
+/* A call's arguments come whole, straight after it. */
+static void add_arguments(choice_state *state, const reply_event *event) {
+    json_t *call = json_array_get(state->calls, json_array_size(state->calls) - 1);
+    state->has_failed |= json_object_set_new(json_object_get(call, "function"), "arguments",
+                                             json_repaired_string(event->text, event->size)) != 0;
 }
 
 static void add_content(choice_state *state, const reply_event *event) {
@@ -325,6 +332,8 @@ void answer_add(answer *reply, const reply_event *event, byte_buffer *out) {
         add_content(state, event);
     else if (event->kind == EVENT_CALL)
         add_call(reply, state, event);
+    else if (event->kind == EVENT_ARGUMENTS)
+        add_arguments(state, event);
     else if (event->kind == EVENT_TOKEN)
         add_token(state, event);
     if (stream && (event->kind == EVENT_TOKEN || event->kind == EVENT_END) && has_pending(reply, state))

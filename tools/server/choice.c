@@ -6,18 +6,25 @@
 enum { BYTES_PER_TEXT_BYTE = 10, BYTES_PER_CALL = 2048, USUAL_TOKEN_TEXT = 6 };
 
 void job_request_free(job_request *request) {
-    token_list_free(&request->prompt);
+    for (uint32_t i = 0; i < request->prompt_count; i++)
+        token_list_free(&request->prompts[i]);
+    free(request->prompts);
     free(request->biases);
     for (size_t i = 0; i < request->stop_string_count; i++)
         free(request->stop_strings[i]);
 }
 
+#define SCORED_TOKEN_BYTES (sizeof(sluice_logprobs) + 2 * sizeof(size_t))
+/* A prompt does not wait for a slow reader, so all its events may be in buffers that double, too. */
+#define PROMPT_TOKEN_BYTES (6 * SCORED_TOKEN_BYTES)
+
 static uint64_t logprob_bytes(const job_request *request) {
-    return request->sampling.logprobs && !request->stream ? sizeof(sluice_logprobs) + 2 * sizeof(size_t) : 0;
+    return request->sampling.logprobs && !request->stream ? SCORED_TOKEN_BYTES : 0;
 }
 
-uint64_t choice_usual_bytes(const job_request *request, size_t tokens) {
-    return tokens * (logprob_bytes(request) + (uint64_t)USUAL_TOKEN_TEXT * BYTES_PER_TEXT_BYTE);
+uint64_t choice_usual_bytes(const choice *reply, size_t tokens) {
+    return tokens * (logprob_bytes(reply->request) + (uint64_t)USUAL_TOKEN_TEXT * BYTES_PER_TEXT_BYTE) +
+           (reply->request->scores_prompt ? reply->prompt->count * PROMPT_TOKEN_BYTES : 0);
 }
 
 static void write_event(const choice *reply, reply_event event) {
@@ -28,24 +35,34 @@ static void write_event(const choice *reply, reply_event event) {
 static void on_part(void *context, const sluice_reply_part *part) {
     static const event_kind kinds[] = {[SLUICE_PART_REASONING] = EVENT_REASONING,
                                        [SLUICE_PART_CONTENT] = EVENT_CONTENT,
-                                       [SLUICE_PART_TOOL_CALL] = EVENT_CALL};
+                                       [SLUICE_PART_TOOL_CALL] = EVENT_ARGUMENTS};
     choice *reply = context;
     if (choice_is_complete(reply))
         return;
-    write_event(reply,
-                (reply_event){kinds[part->kind], .text = part->text, .name = part->name, .size = part->size});
     if (part->kind == SLUICE_PART_TOOL_CALL) {
+        write_event(reply, (reply_event){EVENT_CALL, .name = part->name});
         reply->call_count++;
         reply->held_bytes += BYTES_PER_CALL;
     }
+    write_event(reply, (reply_event){kinds[part->kind], .text = part->text, .size = part->size});
 }
 
 bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat, sluice_error *error) {
+    uint32_t each = reply->request->choices / reply->request->prompt_count;
+    reply->prompt = &reply->request->prompts[reply->index / each];
+    reply->place = reply->index % each;
     return !chat || (reply->parser = sluice_reply_new(text, chat, on_part, reply, error));
 }
 
 void choice_close(choice *reply) {
     sluice_reply_free(reply->parser);
+}
+
+bool choice_add_prompt_token(choice *reply, int32_t id, const sluice_logprobs *logprobs,
+                             sluice_error *error) {
+    reply->held_bytes += PROMPT_TOKEN_BYTES;
+    write_event(reply, (reply_event){EVENT_PROMPT_TOKEN, .id = id, .logprobs = logprobs});
+    return !reply->events->failed || fail_memory(error);
 }
 
 bool choice_add(choice *reply, const sluice_token *token, sluice_error *error) {

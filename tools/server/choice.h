@@ -8,10 +8,13 @@
 enum { MAX_CHOICES = 128, MAX_STOP_STRINGS = 16 };
 
 typedef struct {
-    token_list prompt;
-    uint32_t choices;    /* replies to write; each has the seed after the last one's */
+    token_list *prompts;
+    uint32_t prompt_count;
+    uint32_t choices;    /* replies to write, as many for each prompt; a prompt's seeds count up */
     uint32_t max_tokens; /* of each; 0 for the room left */
     bool stream;         /* if false, the events are kept until the last has come */
+    bool scores_prompt;  /* each choice begins with its prompt's tokens, which cannot be reused then */
+    bool reads_only;     /* each choice ends with its prompt */
     bool single_tool_call, ignore_stop_ids;
     sluice_sampling sampling;
     sluice_logit_bias *biases;
@@ -26,6 +29,8 @@ typedef struct {
     const job_request *request;
     uint32_t index;
     byte_buffer *events;
+    const token_list *prompt;
+    uint32_t place;       /* among the choices of that prompt */
     sluice_reply *parser; /* NULL unless it replies to a chat */
     size_t call_count;
     uint64_t held_bytes; /* the most that the reply so far takes on its way to the client */
@@ -35,12 +40,14 @@ typedef struct {
 bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat, sluice_error *error);
 void choice_close(choice *reply);
 
+/* `logprobs` is NULL for the first. */
+bool choice_add_prompt_token(choice *reply, int32_t id, const sluice_logprobs *logprobs, sluice_error *error);
 bool choice_add(choice *reply, const sluice_token *token, sluice_error *error);
 /* Whether the one tool call that the request allows has been made. */
 bool choice_is_complete(const choice *reply);
 bool choice_finish(choice *reply, sluice_finish finish, sluice_error *error);
 
 /* What `held_bytes` is likely to stay under, for a reply of so many tokens. */
-uint64_t choice_usual_bytes(const job_request *request, size_t tokens);
+uint64_t choice_usual_bytes(const choice *reply, size_t tokens);
 
 #endif

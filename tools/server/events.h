@@ -6,11 +6,13 @@
 #include "sluice/text.h"
 
 typedef enum {
-    EVENT_REASONING, /* a piece of `text` */
-    EVENT_CONTENT,   /* the same */
-    EVENT_CALL,      /* of the function `name`, with its arguments in `text` */
+    EVENT_PROMPT_TOKEN, /* `id`, if the prompt is scored; these come first, and the first has no `logprobs` */
+    EVENT_REASONING,    /* a piece of `text` */
+    EVENT_CONTENT,      /* the same */
+    EVENT_CALL,      /* begins a call of the function `name`; `text` is the model's own id for it, or empty */
+    EVENT_ARGUMENTS, /* a piece of the last call's arguments, in `text` */
     EVENT_TOKEN,     /* `id`, after the events that it released */
-    EVENT_END,       /* of this choice, for the reason `finish` */
+    EVENT_END,       /* of this choice, for the reason `finish`; `text` is the stop string, or empty */
 } event_kind;
 
 typedef struct {

@@ -17,10 +17,10 @@ size_t lane_held(const lane *self) {
 }
 
 uint64_t lane_bytes(const worker *owner, const lane *self) {
-    const job_request *request = self->reply->request;
-    uint64_t usual = choice_usual_bytes(request, self->max_length - request->prompt.count);
+    uint64_t usual = choice_usual_bytes(self->reply, self->max_length - self->reply->prompt->count);
     return sluice_generation_bytes(owner->owner->model, self->max_length) +
-           self->max_length * sizeof *self->ids + max_u64(usual, self->reply->held_bytes);
+           self->max_length * sizeof *self->ids + max_u64(usual, self->reply->held_bytes) +
+           (lane_is_scoring(self) ? scores_least_bytes(owner) : 0);
 }
 
 bool lane_is_active(const lane *self) {
@@ -29,28 +29,41 @@ bool lane_is_active(const lane *self) {
 
 /* ---- Starting ---- */
 
+/* The logits of the last token that was scored give the next one's score. */
+size_t lane_most_reusable(const lane *self) {
+    return lane_is_scoring(self) ? saturating_sub(self->scored, 1) : lane_target(self);
+}
+
 static bool borrow_session(worker *owner, lane *self, sluice_error *error) {
-    const token_list *prompt = &self->reply->request->prompt;
+    const token_list *prompt = self->reply->prompt;
     self->ids = malloc(self->max_length * sizeof *self->ids);
     if (!self->ids)
         return fail_memory(error);
     memcpy(self->ids, prompt->ids, prompt->count * sizeof *self->ids);
-    self->session = sluice_model_borrow_session(owner->owner->model, prompt->ids, prompt->count, error);
+    self->session =
+        sluice_model_borrow_session(owner->owner->model, prompt->ids, lane_most_reusable(self), error);
     return self->session != NULL;
 }
 
 static bool open_session(worker *owner, lane *self, sluice_error *error) {
-    return (self->session || borrow_session(owner, self, error)) &&
-           sluice_session_rewind(self->session, self->ids, lane_target(self), error);
+    if (!self->session && !borrow_session(owner, self, error))
+        return false;
+    size_t most = lane_most_reusable(self);
+    if (most == 0)
+        sluice_session_clear(self->session);
+    return most == 0 || sluice_session_rewind(self->session, self->ids, most, error);
 }
 
-static void count_start(const worker *owner, const lane *self) {
+static void count_start(const worker *owner, lane *self) {
     task *work = self->task;
+    if (self->reply->place == 0 && !self->is_counted) {
+        work->job->usage.prompt_count += self->length;
+        work->job->usage.reused_count += lane_held(self);
+    }
+    self->is_counted = true;
     if (work->has_started)
         return;
     work->has_started = true;
-    work->job->usage.prompt_count = self->length;
-    work->job->usage.reused_count = lane_held(self);
     sluice_model_stats(owner->owner->model, &work->stats_at_start);
     queue_start(owner->owner->queue, work->job);
 }
@@ -80,7 +93,7 @@ bool lane_start(worker *owner, lane *self) {
 /* ---- Writing ---- */
 
 static size_t reply_length(const lane *self) {
-    return self->length - self->reply->request->prompt.count;
+    return self->length - self->reply->prompt->count;
 }
 
 /* Sampling the same tokens again brings the sampler and the stop strings back to where they were. The mask
@@ -112,10 +125,10 @@ static bool on_token(void *context, const sluice_token *token) {
 static bool begin_generation(const worker *owner, lane *self, sluice_error *error) {
     const job_request *asked = self->reply->request;
     sluice_sampling sampling = asked->sampling;
-    sampling.seed += self->reply->index;
+    sampling.seed += self->reply->place;
     sluice_request request = {
-        .prompt = asked->prompt.ids,
-        .prompt_count = asked->prompt.count,
+        .prompt = self->reply->prompt->ids,
+        .prompt_count = self->reply->prompt->count,
         .max_tokens = asked->max_tokens,
         .sampling = &sampling,
         .stop_strings = (const char *const *)asked->stop_strings,
@@ -133,7 +146,9 @@ static bool begin_generation(const worker *owner, lane *self, sluice_error *erro
 void lane_begin_writing(worker *owner, lane *self) {
     sluice_error error;
     self->state = LANE_WRITING;
-    if (!self->generation && !begin_generation(owner, self, &error))
+    bool ok = self->reply->request->reads_only ? choice_finish(self->reply, SLUICE_FINISH_LENGTH, &error)
+                                               : self->generation || begin_generation(owner, self, &error);
+    if (!ok)
         task_fail(self->task, &error);
     if (!self->generation || sluice_generation_is_done(self->generation))
         lane_end(owner, self);
@@ -186,7 +201,7 @@ void lane_park(worker *owner, lane *self) {
     sluice_generation_end(self->generation, NULL, NULL);
     self->generation = NULL;
     release_session(owner, self);
-    self->length = self->reply->request->prompt.count;
+    self->length = self->reply->prompt->count;
     self->state = LANE_WAITING;
 }
 

@@ -50,29 +50,30 @@ typedef struct {
 
 /* Another lane that is about to compute much of this one's prompt, which it can then fork; or none. */
 static shared_prefix find_reader(const worker *self, const candidate *next) {
-    const token_list *prompt = &next->lane->reply->request->prompt;
-    for (size_t i = 0; i < self->started_count; i++) {
+    const token_list *prompt = next->lane->reply->prompt;
+    for (size_t i = 0; i < self->started_count && !lane_is_scoring(next->lane); i++) {
         lane *other = self->started[i];
         if (other->state != LANE_READING)
             continue;
         size_t common = 0, most = min_u64(prompt->count, lane_target(other));
         while (common < most && prompt->ids[common] == other->ids[common])
             common++;
-        if (other->task == next->lane->task ||
+        if (other->reply->prompt == prompt ||
             common >= max_u64(lane_held(other), prompt->count - next->left) + MIN_SHARED)
             return (shared_prefix){other, common};
     }
     return (shared_prefix){0};
 }
 
-/* The other choices of a request share its prompt while that is all that the session holds. */
+/* The other choices of a prompt share it while that is all that the session holds. */
 static void begin_writing(worker *self, lane *first) {
     bool is_fresh = !first->generation;
     lane_begin_writing(self, first);
     task *work = first->task;
     const sluice_session *parent = first->session;
     for (lane *next = work->lanes; is_fresh && next < work->lanes + work->lane_count; next++) {
-        if (next->state != LANE_WAITING)
+        if (next->state != LANE_WAITING || next->reply->prompt != first->reply->prompt ||
+            lane_is_scoring(next))
             continue;
         next->parent = first->state == LANE_WRITING ? parent : NULL;
         bool starts =
@@ -144,12 +145,12 @@ static void offer_rows(piece *plan, const candidate *next, size_t most) {
 
 /* Finding what can be reused takes time, so it is left out for a lane that cannot start anyway. */
 static candidate assess(const worker *self, lane *one, size_t order) {
-    const token_list *prompt = &one->reply->request->prompt;
     candidate found = {one, lane_target(one) - lane_held(one), order,
                        .is_barred =
                            one->state != LANE_READING && !(has_free_slot(self) && room_admits(self, one))};
     if (one->state == LANE_WAITING && !found.is_barred)
-        found.left -= sluice_model_reusable(self->owner->model, prompt->ids, prompt->count);
+        found.left -=
+            sluice_model_reusable(self->owner->model, one->reply->prompt->ids, lane_most_reusable(one));
     return found;
 }
 
@@ -226,6 +227,23 @@ static bool fill_with_short(piece *plan, const candidate *list, size_t count) {
     return self->skipped_long = plan->count > 0;
 }
 
+/* One prompt is scored in a pass, as far as there is memory for its logits. */
+static void limit_scoring(piece *plan) {
+    size_t kept = plan->total = 0;
+    bool has_scoring = false;
+    for (size_t i = 0; i < plan->count; i++) {
+        lane *one = plan->lanes[i];
+        if (lane_is_scoring(one) && has_scoring)
+            continue;
+        has_scoring |= lane_is_scoring(one);
+        plan->lanes[kept] = one;
+        plan->rows[kept] =
+            lane_is_scoring(one) ? scores_make_room(plan->owner, plan->rows[i]) : plan->rows[i];
+        plan->total += plan->rows[kept++];
+    }
+    plan->count = kept;
+}
+
 static void fill(piece *plan) {
     worker *self = plan->owner;
     candidate list[MAX_CANDIDATES];
@@ -267,15 +285,36 @@ static bool on_progress(void *context, const char *stage, uint64_t done, uint64_
     return is_wanted && !plan->has_yielded;
 }
 
+static bool prepare_feed(const piece *plan, size_t place, sluice_feed *feed, sluice_error *error) {
+    const lane *one = plan->lanes[place];
+    *feed = (sluice_feed){one->session, one->ids + plan->held_before[place], .count = plan->rows[place]};
+    return !lane_is_scoring(one) || (feed->logits = malloc(feed->count * scores_least_bytes(plan->owner))) ||
+           fail_memory(error);
+}
+
+/* A pass that fails may have kept some tokens without their logits. */
+static void settle_scores(const piece *plan, size_t place, const sluice_feed *feed, bool was_fed) {
+    lane *one = plan->lanes[place];
+    if (was_fed)
+        scores_send(plan->owner, one, feed, plan->held_before[place]);
+    else if (!sluice_session_truncate(one->session, min_u64(lane_held(one), plan->held_before[place]), NULL))
+        sluice_session_clear(one->session);
+    free(feed->logits);
+}
+
 static bool feed(piece *plan, sluice_error *error) {
     sluice_feed feeds[MAX_PARALLEL];
+    bool ok = true;
     for (size_t i = 0; i < plan->count; i++) {
-        const lane *one = plan->lanes[i];
-        plan->held_before[i] = lane_held(one);
-        feeds[i] = (sluice_feed){one->session, one->ids + plan->held_before[i], .count = plan->rows[i]};
+        plan->held_before[i] = lane_held(plan->lanes[i]);
+        ok &= prepare_feed(plan, i, &feeds[i], error);
     }
     sluice_monitor monitor = {cli_monitor(CLI_TOKENS)->note, on_progress, plan};
-    return sluice_sessions_feed(feeds, plan->count, SLUICE_PHASE_PREFILL, &monitor, error);
+    ok = ok && sluice_sessions_feed(feeds, plan->count, SLUICE_PHASE_PREFILL, &monitor, error);
+    for (size_t i = 0; i < plan->count; i++)
+        if (feeds[i].logits)
+            settle_scores(plan, i, &feeds[i], ok);
+    return ok;
 }
 
 /* A pass that failed does not say whose fault it was, so each lane tries its part alone. */
@@ -283,6 +322,7 @@ static void find_fault(const piece *shared, const sluice_error *cause) {
     for (size_t i = 0; i < shared->count; i++) {
         lane *one = shared->lanes[i];
         size_t rows = saturating_sub(shared->held_before[i] + shared->rows[i], lane_held(one));
+        rows = lane_is_scoring(one) ? min_u64(rows, shared->rows[i]) : rows;
         piece alone = {shared->owner, {one}, {rows}, .count = 1, .total = rows};
         sluice_error error = *cause;
         if (rows && task_is_wanted(one->task) && (shared->count == 1 || !feed(&alone, &error)) &&
@@ -333,7 +373,7 @@ static void run(piece *plan) {
             self->decode_debt = DECODE_SHARE * seconds;
     for (size_t i = 0; i < plan->count; i++) {
         lane *one = plan->lanes[i];
-        one->task->job->usage.prefill_seconds += one->generation || one->reply->index ? 0 : seconds;
+        one->task->job->usage.prefill_seconds += one->generation || one->reply->place ? 0 : seconds;
         one->stride = ok && plan->count == 1 ? (uint32_t)max_u64(one->stride, 2 * plan->total) : one->stride;
     }
 }
@@ -341,6 +381,7 @@ static void run(piece *plan) {
 bool read_piece(worker *self) {
     piece plan = {.owner = self};
     fill(&plan);
+    limit_scoring(&plan);
     if (plan.count == 0)
         return plan.has_begun;
     run(&plan);

@@ -221,12 +221,12 @@ static bool encode_chat(const server *owner, completion_request *request, const 
         if (!check_prompt_bytes(owner, size, error))
             return false;
     }
-    return sluice_chat_encode(owner->text, &chat, &request->job.prompt.ids, &request->job.prompt.count,
+    return sluice_chat_encode(owner->text, &chat, &request->job.prompts->ids, &request->job.prompts->count,
                               error);
 }
 
 static bool encode_text(reader *in, const json_t *string) {
-    token_list *prompt = &in->request->job.prompt;
+    token_list *prompt = in->request->job.prompts;
     in->request->text_bytes = json_string_length(string);
     sluice_text_limit_memory(in->owner->text, allowance_left(in->memory));
     return check_prompt_bytes(in->owner, json_string_length(string), in->error) &&
@@ -236,7 +236,7 @@ static bool encode_text(reader *in, const json_t *string) {
 }
 
 static bool read_prompt(reader *in, const parameter *row, json_t *value) {
-    token_list *prompt = &in->request->job.prompt;
+    token_list *prompt = in->request->job.prompts;
     if (json_array_size(value) == 1 && !json_is_number(json_array_get(value, 0)))
         value = json_array_get(value, 0);
     if (json_is_string(value))
@@ -355,7 +355,7 @@ static bool settle_sampling(const server *owner, sluice_sampling *sampling, api_
 
 static bool settle_prompt(const server *owner, completion_request *request, allowance *memory,
                           api_error *error) {
-    token_list *prompt = &request->job.prompt;
+    token_list *prompt = request->job.prompts;
     sluice_chat chat = request_chat(request);
     if (chat.messages && (!encode_chat(owner, request, memory, &error->cause) ||
                           !allowance_take(memory, prompt->count * sizeof *prompt->ids, &error->cause)))
@@ -391,6 +391,9 @@ bool request_parse(const server *owner, endpoint kind, const char *body, size_t 
     };
     if (!check_value_count(owner, body, size, error))
         return false;
+    if (!(request->job.prompts = calloc(1, sizeof *request->job.prompts)))
+        return fail_memory(&error->cause);
+    request->job.prompt_count = 1;
     reader in = {.owner = owner, .request = request, .memory = memory, .error = &error->cause};
     uint64_t left = allowance_left(memory);
     in.body = json_parse_within(body, size, "the request", JSON_PARSE_ALLOW_NUL, memory, in.error);

@@ -215,6 +215,13 @@ void room_make(worker *self) {
         fail_largest(self, &error);
 }
 
+bool room_borrow(worker *self, uint64_t bytes) {
+    growth_plan plan;
+    plan_next_step(self, &plan);
+    uint64_t reserved = to_reserve(self, reply_bytes(self) + bytes);
+    return fits(self, &plan, 1, reserved) && sluice_model_reserve(self->owner->model, reserved, NULL);
+}
+
 /* ---- Loans ---- */
 
 /* A job may keep its loan while it waits, so the loan must leave room for any job to run. */

@@ -33,18 +33,24 @@ bool task_is_wanted(task *work) {
     return !work->job->abandoned || fail(failure, SLUICE_E_CANCELLED, "the client left");
 }
 
+static size_t longest_reply(const job_request *request, size_t room) {
+    if (request->reads_only)
+        return 0;
+    return request->max_tokens ? min_u64(request->max_tokens, room) : room;
+}
+
 static task *task_new(const server *owner, job *taken) {
     const job_request *request = taken->request;
     task *work = malloc(sizeof *work + request->choices * sizeof *work->lanes);
     if (!work)
         return NULL;
     *work = (task){.job = taken, .lane_count = request->choices};
-    size_t length = request->prompt.count, context = owner->info->context;
-    size_t max_length =
-        request->max_tokens ? min_u64((uint64_t)length + request->max_tokens, context) : context;
-    for (uint32_t i = 0; i < work->lane_count; i++)
-        work->lanes[i] = (lane){work, &taken->choices[i], .length = length, .max_length = max_length,
+    for (uint32_t i = 0; i < work->lane_count; i++) {
+        size_t length = taken->choices[i].prompt->count;
+        work->lanes[i] = (lane){work, &taken->choices[i], .length = length,
+                                .max_length = length + longest_reply(request, owner->info->context - length),
                                 .stride = UINT32_MAX};
+    }
     return work;
 }
 

@@ -2,7 +2,8 @@
  * one pass, and then a token of each reply in the next.
  *
  *     worker.c  the loop, and a job's beginning and end     lane.c  the life of one lane
- *     pieces.c  which prompts go into a pass                room.c  which lanes fit in memory */
+ *     pieces.c  which prompts go into a pass                room.c  which lanes fit in memory
+ *     scores.c  log-probabilities of a prompt's tokens */
 #ifndef TOOLS_SERVER_WORKER_H
 #define TOOLS_SERVER_WORKER_H
 
@@ -32,6 +33,8 @@ typedef struct lane {
     int32_t *sent; /* the reply when it was parked, which its next generation must repeat */
     size_t sent_count;
     uint64_t parked_bytes; /* for that reply, until the lane ends */
+    size_t scored;         /* tokens of its prompt that the client has been sent */
+    bool is_counted;       /* in its job's usage */
 
     const sluice_session *parent; /* that it is about to be forked from, or NULL */
     uint32_t overtaken;           /* by later lanes, while it waited for memory */
@@ -79,6 +82,8 @@ void task_fail(task *work, const sluice_error *cause);
 /* The tokens that its session must hold before it can write. */
 size_t lane_target(const lane *self);
 size_t lane_held(const lane *self);
+/* How many of its tokens need not be computed, if a session has them. */
+size_t lane_most_reusable(const lane *self);
 /* What it takes beside its session. */
 uint64_t lane_bytes(const worker *owner, const lane *self);
 /* Whether it takes part in passes, and so counts towards --parallel. */
@@ -104,10 +109,24 @@ size_t room_paused_count(const worker *self);
 bool room_admits(const worker *self, const lane *candidate);
 /* Evicts lanes until the others can take their next step, and reserves what the server holds. */
 void room_make(worker *self);
+/* Reserves so much more until the next room_make, if that evicts no lane. */
+bool room_borrow(worker *self, uint64_t bytes);
 /* Parks the lanes of slow readers that keep a request from starting. */
 void room_park_stalled(worker *self);
 /* Answers the connections that ask for memory. */
 void room_lend(worker *self);
+
+/* ---- scores.c ---- */
+
+/* Whether some of its prompt is yet to be scored. It then needs logits for each row, and can reuse nothing.
+ */
+bool lane_is_scoring(const lane *self);
+/* What a lane always has for that: one row of logits. */
+uint64_t scores_least_bytes(const worker *owner);
+/* The most rows, up to `wanted`, whose logits there is memory for in the next pass. */
+size_t scores_make_room(worker *owner, size_t wanted);
+/* Sends the scores that a feed's logits give. Its first row was at `position`. */
+void scores_send(const worker *owner, lane *self, const sluice_feed *feed, size_t position);
 
 /* ---- pieces.c ---- */
 
