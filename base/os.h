@@ -374,7 +374,12 @@ bool os_listen(const char *host, uint16_t port, os_listener *listener, sluice_er
 void os_socket_close(os_socket socket);
 /* Ends a connection and wakes any thread that is waiting on it. That thread must still close the socket. */
 void os_socket_shutdown(os_socket socket);
-/* Whether the other side has closed a connected socket. Neither waits nor consumes data. */
-bool os_peer_closed(os_socket socket);
+
+/* A peer that has left looks like one that has only finished sending, until something is sent to it. */
+typedef enum { OS_PEER_QUIET, OS_PEER_MAY_HAVE_LEFT, OS_PEER_GONE } os_peer;
+
+/* Neither waits nor consumes data. Unread data may hide the end behind it, so it counts as a sign of leaving.
+ */
+os_peer os_peer_state(os_socket socket);
 
 #endif

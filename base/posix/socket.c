@@ -1,6 +1,7 @@
 /* The server's sockets. */
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include "base/listener.h"
@@ -28,8 +29,9 @@ void os_socket_shutdown(os_socket socket) {
     shutdown((int)socket, SHUT_RDWR);
 }
 
-bool os_peer_closed(os_socket socket) {
-    char byte;
-    ssize_t count = recv((int)socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-    return count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+os_peer os_peer_state(os_socket socket) {
+    struct pollfd source = {.fd = (int)socket, .events = POLLIN};
+    if (poll(&source, 1, 0) <= 0)
+        return OS_PEER_QUIET;
+    return source.revents & POLLERR ? OS_PEER_GONE : OS_PEER_MAY_HAVE_LEFT;
 }

@@ -26,11 +26,9 @@ void os_socket_shutdown(os_socket socket) {
     shutdown(socket, SD_BOTH);
 }
 
-bool os_peer_closed(os_socket socket) {
+os_peer os_peer_state(os_socket socket) {
     WSAPOLLFD source = {.fd = socket, .events = POLLRDNORM};
     if (WSAPoll(&source, 1, 0) <= 0)
-        return false;
-    char byte;
-    int count = recv(socket, &byte, 1, MSG_PEEK);
-    return count == 0 || (count < 0 && WSAGetLastError() != WSAEWOULDBLOCK);
+        return OS_PEER_QUIET;
+    return source.revents & POLLERR ? OS_PEER_GONE : OS_PEER_MAY_HAVE_LEFT;
 }

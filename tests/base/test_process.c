@@ -92,6 +92,11 @@ static os_socket connect_to(const os_listener *listener, os_socket *accepted) {
     return client;
 }
 
+static void await_peer_past(os_socket served, os_peer state) {
+    for (int waits = 0; waits < 5000 && os_peer_state(served) <= state; waits++)
+        os_sleep(NS_PER_MS);
+}
+
 static void a_listener_sees_its_client_leave(void **state) {
     (void)state;
     os_listener listener, second;
@@ -100,11 +105,13 @@ static void a_listener_sees_its_client_leave(void **state) {
     assert_fails(os_listen("127.0.0.1", listener.port, &second, &error), &error, SLUICE_E_IO, "another port");
 
     os_socket served, client = connect_to(&listener, &served);
-    assert_false(os_peer_closed(served));
+    assert_int_equal(os_peer_state(served), OS_PEER_QUIET);
     os_socket_close(client);
-    for (int waits = 0; waits < 5000 && !os_peer_closed(served); waits++)
-        os_sleep(NS_PER_MS);
-    assert_true(os_peer_closed(served));
+    await_peer_past(served, OS_PEER_QUIET);
+    assert_int_equal(os_peer_state(served), OS_PEER_MAY_HAVE_LEFT);
+    assert_int_equal(send(served, " ", 1, 0), 1);
+    await_peer_past(served, OS_PEER_MAY_HAVE_LEFT);
+    assert_int_equal(os_peer_state(served), OS_PEER_GONE);
     os_socket_close(served);
     os_socket_close(listener.socket);
 }

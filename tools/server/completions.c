@@ -28,6 +28,7 @@ struct completion {
     byte_buffer unsent;
     size_t sent; /* from the start of `unsent` */
     bool work_done, all_written;
+    bool doubts_client; /* it may have left, which only sending it something can show */
 };
 
 /* ---- Parsing ---- */
@@ -126,6 +127,18 @@ static bool prepare(exchange *call, endpoint kind) {
 
 /* ---- Replying ---- */
 
+/* What clients skip: a comment in a stream, and white space before a document. It keeps proxies from hanging
+ * up during a long prefill. */
+static void add_keep_alive(completion *self) {
+    uint64_t done = self->work.prefill_done, total = self->work.prefill_total;
+    if (!self->request.job.stream)
+        buffer_append_byte(&self->unsent, ' ');
+    else if (done < total)
+        buffer_printf(&self->unsent, ": prefill %" PRIu64 "/%" PRIu64 "\n\n", done, total);
+    else
+        buffer_append_text(&self->unsent, ": waiting\n\n");
+}
+
 /* Waits a moment for events, and writes them until there is enough to send. False if the client has left. */
 static bool take_events(exchange *call) {
     completion *self = call->completion;
@@ -134,20 +147,16 @@ static bool take_events(exchange *call) {
     for (reply_event event; self->unsent.size < MAX_BACKLOG && event_read(&self->reader, &event);)
         answer_add(self->reply, &event, &self->unsent);
     self->unsent.failed |= self->reader.events.failed;
-    return self->work_done || !os_peer_closed(call->socket);
+    os_peer client = self->work_done ? OS_PEER_QUIET : os_peer_state(call->socket);
+    if (client == OS_PEER_MAY_HAVE_LEFT && !self->doubts_client) {
+        self->doubts_client = true;
+        add_keep_alive(self);
+    }
+    return client != OS_PEER_GONE;
 }
 
 static bool has_all_events(const completion *self) {
     return self->work_done && self->reader.events.size == 0;
-}
-
-/* A comment, which clients skip. It keeps proxies from hanging up during a long prefill. */
-static void add_keep_alive(completion *self) {
-    uint64_t done = self->work.prefill_done, total = self->work.prefill_total;
-    if (done < total)
-        buffer_printf(&self->unsent, ": prefill %" PRIu64 "/%" PRIu64 "\n\n", done, total);
-    else
-        buffer_append_text(&self->unsent, ": waiting\n\n");
 }
 
 static void write_ending(completion *self) {
@@ -156,7 +165,7 @@ static void write_ending(completion *self) {
             answer_finish(self->reply, &self->work.usage, self->work.drafts, MAX_BACKLOG, &self->unsent);
         return;
     }
-    buffer_append_text(&self->unsent, "data: ");
+    buffer_append_text(&self->unsent, self->request.job.stream ? "data: " : "");
     api_error_write(&(api_error){.cause = self->work.failure}, &self->unsent);
     buffer_append_text(&self->unsent, "\n\n");
     self->all_written = true;
@@ -205,10 +214,12 @@ static void set_idle_timeout(const exchange *call, unsigned seconds) {
 static bool send_whole(exchange *call) {
     completion *self = call->completion;
     set_idle_timeout(call, 0); /* waiting for the model must not time the client out */
-    while (!has_all_events(self))
+    while (!has_all_events(self) && (self->work_done || !self->doubts_client))
         if (!take_events(call))
             return false;
     set_idle_timeout(call, call->owner->flags->timeout);
+    if (!has_all_events(self))
+        return send_in_pieces(call, "application/json");
     if (self->work.failure.status)
         return http_send_error(call, &(api_error){.cause = self->work.failure});
     write_ending(self);

@@ -10,9 +10,10 @@
 #include "tools/server/ledger.h"
 
 enum {
-    SPARE_CONNECTIONS = 256, /* beyond those in the queue */
-    MAX_BODIES_HELD = 4,     /* bodies in memory may total this many times --max-body */
-    MAX_BODIES_DRAINED = 8,  /* likewise for reading a refused body, so its sender sees the error */
+    MAX_WAITING = 256,         /* connections whose request has not come, unless the queue is longer */
+    CLOSING_CONNECTIONS = 256, /* that were hung up on, and whose threads have not ended yet */
+    MAX_BODIES_HELD = 4,       /* bodies in memory may total this many times --max-body */
+    MAX_BODIES_DRAINED = 8,    /* likewise for reading a refused body, so its sender sees the error */
     SHUTDOWN_MILLISECONDS = 1000,
 };
 
@@ -243,6 +244,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         *state = call = exchange_new(context, connection);
         ok = call && take_head(call, path, method);
     } else if (*size) {
+        deadline_note_data(deadline_of(connection));
         ok = take_piece(call, piece, *size);
         *size = 0;
     } else {
@@ -290,6 +292,12 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
     }
 }
 
+/* They leave half of the ledger to requests. */
+static unsigned most_waiting(const server_flags *flags) {
+    uint64_t affordable = server_ledger_share(flags) / 2 / CONNECTION_BYTES;
+    return (unsigned)max_u64(flags->accepted, min_u64(affordable, MAX_WAITING));
+}
+
 static bool start_daemon(http_daemon *daemon, sluice_error *error) {
     const server *owner = daemon->owner;
     unsigned mode =
@@ -297,7 +305,7 @@ static bool start_daemon(http_daemon *daemon, sluice_error *error) {
     // clang-format off
     daemon->daemon = MHD_start_daemon(mode, 0, NULL, NULL, on_request, daemon,
         MHD_OPTION_LISTEN_SOCKET, (MHD_socket)owner->listener.socket,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)owner->flags->accepted + SPARE_CONNECTIONS,
+        MHD_OPTION_CONNECTION_LIMIT, owner->flags->accepted + most_waiting(owner->flags) + CLOSING_CONNECTIONS,
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)owner->flags->timeout,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, daemon,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, daemon,
@@ -312,7 +320,8 @@ http_daemon *http_start(const server *owner, sluice_error *error) {
         *daemon = (http_daemon){.owner = owner, .parsing = os_mutex_new()};
     if (!daemon || !daemon->parsing)
         (void)fail_memory(error);
-    else if ((daemon->deadlines = deadlines_start(owner->flags->timeout, error)) &&
+    else if ((daemon->deadlines =
+                  deadlines_start(owner->flags->timeout, most_waiting(owner->flags), error)) &&
              start_daemon(daemon, error))
         return daemon;
     http_stop(daemon);

@@ -1,8 +1,10 @@
 """Whom the server turns away, and how it copes with clients that are slow, many or gone."""
 
 import contextlib
+import http.client
 import json
 import signal
+import socket
 import time
 
 import pytest
@@ -121,6 +123,47 @@ def test_work_stops_when_the_client_leaves_during_prefill(sluice, slow_model, st
             server.wait_for(requests_running=1)
         server.wait_for(timeout=2, requests_running=0, requests_abandoned_total=1)
         assert server.json(TEXT, {"prompt": [7] * 40})["choices"][0]["text"] == "all well"
+
+
+def raw_request(body, version="1.1"):
+    data = json.dumps(body).encode()
+    return f"POST {TEXT} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
+def test_work_stops_whatever_the_client_sent_before_it_left(sluice, slow_model):
+    with serving(sluice, slow_model, *SLOW) as server:
+        cases = [(b"\r\n", "1.1", False), (b"\r\n", "1.1", True), (b"", "1.0", False), (raw_request(HI), "1.1", False)]
+        for count, (extra, version, stream) in enumerate(cases, 1):
+            with server.socket() as client:
+                client.sendall(raw_request({"prompt": [count + 7] * len(LONG["prompt"]), "stream": stream}, version))
+                server.wait_for(requests_running=1)
+                client.sendall(extra)
+            server.wait_for(timeout=2, requests_running=0, requests_abandoned_total=count)
+
+
+def test_a_client_that_only_stops_sending_gets_its_reply(sluice, slow_model):
+    with serving(sluice, slow_model, *SLOW, "--parallel", 1) as server:
+        for version in "1.0", "1.1":
+            with server.socket() as client:
+                with server.start(TEXT, LONG):
+                    server.wait_for(requests_running=1)
+                    client.sendall(raw_request(HI, version))
+                    client.shutdown(socket.SHUT_WR)
+                    response = http.client.HTTPResponse(client)
+                    response.begin()
+                with response:
+                    assert json.load(response)["choices"][0]["text"] == "all well"
+
+
+@pytest.mark.parametrize("flags", [(), ("--queue", 0, "--max-body", "4K")])
+def test_idle_connections_make_way(sluice, slow_model, flags):
+    with serving(sluice, slow_model, *SLOW, *flags) as server, contextlib.ExitStack() as idle:
+        for count in range(700):
+            client = idle.enter_context(server.socket())
+            with contextlib.suppress(ConnectionError):
+                client.sendall(raw_request(HI)[:-1] if count % 2 else b"")
+        assert server.json("/health") == {"status": "ok"}
+        assert server.json(TEXT, HI)["choices"][0]["text"] == "all well"
 
 
 def test_a_queue_fills_and_its_clients_outwait_the_timeout(sluice, slow_model):
