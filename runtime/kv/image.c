@@ -1,5 +1,7 @@
 #include "runtime/kv/image.h"
 
+#include "runtime/kv/runs.h"
+
 static bool has_page(kv_image image, kv_block_kind kind, uint32_t page) {
     return kind == KV_FULL_PAGE || !image.windows || image.windows[page];
 }
@@ -36,36 +38,71 @@ typedef struct {
     kv_cache *cache;
     kv_image_visitor *visit;
     void *context;
-    sluice_error *error;
+    bool is_writing;
+    const kv_block *page;
+    uint64_t visited; /* the offset in it that comes next */
 } visiting;
 
-static bool visit_part(const visiting *work, kv_block *block, uint64_t offset, uint64_t size) {
-    return !size || (kv_block_write_back(work->cache, block, work->error) &&
-                     work->visit(work->context, block ? block->host + offset : NULL, size, work->error));
+static bool visit_bytes(const visiting *work, void *data, uint64_t size, sluice_error *error) {
+    return !size || work->visit(work->context, data, size, error);
 }
 
-static bool visit_page(const visiting *work, const kv_sequence *sequence, kv_image image, uint32_t page) {
+static bool visit_state(const visiting *work, kv_block *state, sluice_error *error) {
+    return kv_block_write_back(work->cache, state, error) &&
+           visit_bytes(work, state ? state->host : NULL, kv_block_bytes(work->cache->layout, KV_STATE),
+                       error);
+}
+
+static bool visit_run(void *context, kv_run run, sluice_error *error) {
+    visiting *work = context;
+    uint8_t keys[MAX_KEY_BLOCK_BYTES], *data = work->page->host + run.offset;
+    if (run.lanes && work->is_writing) {
+        kv_copy_run(work->cache->layout, work->page->host, run, keys);
+        data = keys;
+    }
+    uint64_t gap = run.offset - work->visited;
+    work->visited = run.offset + run.size;
+    return visit_bytes(work, NULL, gap, error) && visit_bytes(work, data, run.size, error);
+}
+
+static bool visit_page(visiting *work, const kv_sequence *sequence, kv_image image, uint32_t page,
+                       sluice_error *error) {
     const kv_layout *layout = work->cache->layout;
+    uint32_t positions = (uint32_t)min_u64(image.length - page * KV_PAGE, KV_PAGE);
     for (uint32_t layer = 0; layer < layout->layer_count; layer++) {
         kv_block_kind kind = layout->layers[layer].page_kind;
-        if (has_page(image, kind, page) &&
-            !visit_part(work, sequence->pages[kind][page], layout->layers[layer].offsets[kind],
-                        kv_layer_bytes(layout, layer, kind)))
+        kv_block *block = sequence->pages[kind][page];
+        if (!has_page(image, kind, page))
+            continue;
+        work->page = block;
+        work->visited = layout->layers[layer].offsets[kind];
+        if (!kv_block_write_back(work->cache, block, error) ||
+            !kv_visit_runs(layout, layer, block ? positions : 0, visit_run, work, error) ||
+            !visit_bytes(work, NULL, layout->layers[layer + 1].offsets[kind] - work->visited, error))
             return false;
     }
     return true;
 }
 
-bool kv_image_visit(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
-                    sluice_error *error) {
-    visiting work = {sequence->cache, visit, context, error};
-    uint64_t state_bytes = kv_block_bytes(sequence->cache->layout, KV_STATE);
+static bool visit_image(visiting work, kv_sequence *sequence, kv_image image, sluice_error *error) {
     const kv_checkpoint *checkpoint = kv_latest_checkpoint(sequence, image.checkpoint);
-    bool ok = visit_part(&work, sequence->state, 0, state_bytes) &&
-              visit_part(&work, checkpoint ? checkpoint->state : NULL, 0, image.checkpoint ? state_bytes : 0);
+    bool ok = visit_state(&work, sequence->state, error) &&
+              (!image.checkpoint || visit_state(&work, checkpoint ? checkpoint->state : NULL, error));
     for (uint32_t page = 0; ok && page < kv_pages_for(image.length); page++)
-        ok = visit_page(&work, sequence, image, page);
+        ok = visit_page(&work, sequence, image, page, error);
     return ok;
+}
+
+bool kv_image_write(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
+                    sluice_error *error) {
+    return visit_image((visiting){sequence->cache, visit, context, .is_writing = true}, sequence, image,
+                       error);
+}
+
+bool kv_image_read(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
+                   sluice_error *error) {
+    return visit_image((visiting){sequence->cache, visit, context, .is_writing = false}, sequence, image,
+                       error);
 }
 
 static bool allocate(kv_cache *cache, kv_block **block, kv_block_kind kind, sluice_error *error) {

@@ -21,9 +21,12 @@ uint64_t kv_image_bytes(const kv_layout *layout, kv_image image);
 /* `data` is NULL for a part that the sequence does not hold: zeros to write, or bytes to skip. */
 typedef bool kv_image_visitor(void *context, void *data, uint64_t size, sluice_error *error);
 
-/* Calls `visit` for each part of the image, in order, with the sequence's memory for it. */
-bool kv_image_visit(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
+/* Call `visit` for each part of the image, in order: with the bytes to write, where whatever lies past the
+ * length is zeros, or with the sequence's memory to read into. */
+bool kv_image_write(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
                     sluice_error *error);
+bool kv_image_read(kv_sequence *sequence, kv_image image, kv_image_visitor *visit, void *context,
+                   sluice_error *error);
 
 /* Gives an empty sequence the image's length and blank blocks for the parts worth keeping, to be read into.
  * `checkpoint` may differ from the image's in a model with no recurrent state, and may be 0. */

@@ -8,6 +8,7 @@ void kv_layout_add(kv_layout *layout, state_spec spec) {
     kv_layer *layer = &layout->layers[layout->layer_count++], *next = layer + 1;
     layer->page_kind = spec.window ? KV_WINDOW_PAGE : KV_FULL_PAGE;
     layer->key_bytes = kv_bytes(layout->type, spec.key_width * KV_PAGE);
+    layer->heads = spec.heads ? spec.heads : 1;
     layout->window = (uint32_t)max_u64(layout->window, spec.window);
 
     uint64_t state_bytes = round_up(spec.state_floats * sizeof(float), CACHE_LINE);

@@ -24,6 +24,7 @@ enum { KV_PAGE_KINDS = KV_WINDOW_PAGE + 1 };
 /* What a layer remembers. */
 typedef struct {
     uint64_t key_width, value_width; /* numbers for each position */
+    uint32_t heads;                  /* among which those are divided; 0 stands for 1 */
     uint32_t window;                 /* 0 if it sees every position */
     uint64_t state_floats;           /* of recurrent state */
     uint64_t input_floats;           /* that one token feeds into that state */
@@ -32,6 +33,7 @@ typedef struct {
 typedef struct {
     uint64_t offsets[KV_BLOCK_KINDS];
     uint64_t key_bytes; /* its values follow its keys */
+    uint32_t heads;
     kv_block_kind page_kind;
 } kv_layer;
 

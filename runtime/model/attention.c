@@ -2,7 +2,8 @@
 #include "runtime/model/blocks.h"
 
 static state_spec attention_state(const layer_desc *layer) {
-    return (state_spec){cached_key_width(layer), cached_value_width(layer), .window = layer->window};
+    return (state_spec){cached_key_width(layer), cached_value_width(layer), layer->attention.kv_heads,
+                        .window = layer->window};
 }
 
 static void emit_attention(const block *b) {

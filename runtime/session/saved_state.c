@@ -65,13 +65,13 @@ typedef struct {
     hash_stream *hash; /* while writing */
 } file_cursor;
 
-static bool visit_contents(sluice_session *session, const state_header *header, const char *attachment,
-                           uint8_t *windows, kv_image_visitor *visit, file_cursor *at, sluice_error *error) {
+static bool visit_parts(sluice_session *session, const state_header *header, const char *attachment,
+                        uint8_t *windows, kv_image_visitor *visit, file_cursor *at, sluice_error *error) {
     state_parts parts = parts_of(session, header, attachment, windows);
     for (size_t i = 0; i < PARTS; i++)
         if (parts.of[i].size && !visit(at, parts.of[i].data, parts.of[i].size, error))
             return false;
-    return kv_image_visit(&session->kv, image_of(header, windows), visit, at, error);
+    return true;
 }
 
 static bool read_header(os_file *file, state_header *header, sluice_error *error) {
@@ -137,7 +137,8 @@ static bool write_session(sluice_session *session, os_file *file, const char *at
     if (ok) {
         state_header header = header_for(session, attachment, windows);
         ok = write_bytes(&at, &header, sizeof header, error) &&
-             visit_contents(session, &header, attachment, windows, write_part, &at, error) &&
+             visit_parts(session, &header, attachment, windows, write_part, &at, error) &&
+             kv_image_write(&session->kv, image_of(&header, windows), write_part, &at, error) &&
              write_bytes(&at, &(uint64_t){hash_stream_digest(at.hash)}, sizeof(uint64_t), error);
     }
     free(windows);
@@ -267,7 +268,8 @@ static bool read_session(sluice_session *session, os_file *file, const state_hea
     file_cursor at = {.file = file, .offset = sizeof *header};
     sluice_session_clear(session);
     if (!allocate_image(session, header, windows, error) ||
-        !visit_contents(session, header, attachment, windows, read_part, &at, error))
+        !visit_parts(session, header, attachment, windows, read_part, &at, error) ||
+        !kv_image_read(&session->kv, image_of(header, windows), read_part, &at, error))
         return false;
     for (uint32_t i = 0; i < header->length; i++)
         if ((uint32_t)session->ids[i] >= session->model->info.vocabulary)

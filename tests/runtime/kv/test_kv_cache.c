@@ -223,6 +223,38 @@ static void load_into(sluice_session *to, sluice_session *from) {
               &error);
 }
 
+/* Two sessions get the same tokens. One has them from a longer conversation, whose page it shares. */
+static void a_file_holds_nothing_of_tokens_that_were_cut(void **state) {
+    (void)state;
+    sluice_error error;
+    const char *paths[] = {plain_path, windowed_path, hybrid_path};
+    for (size_t i = 0; i < 2 * COUNT_OF(paths); i++) {
+        sluice_model *model = open_test_model(paths[i / 2], (sluice_options){.kv = i % 2});
+        uint32_t length = 40 + (uint32_t)i * 4; /* in the middle of a block of keys, and at its end */
+        sluice_session *clean = new_session(model), *other = new_session(model);
+        prefill_story(clean, length);
+        prefill_story(other, length + REWRITTEN_TOKENS);
+        feed_story(other, 1, 100);
+        sluice_session *fork = sluice_session_fork(other, &error);
+        assert_ok(fork && sluice_session_truncate(fork, length, &error), &error);
+        while (kv_drop_checkpoint(&clean->kv) || kv_drop_checkpoint(&fork->kv))
+            continue;
+        session_drop_logits(clean);
+        byte_buffer expected = saved_bytes(clean), bytes = saved_bytes(fork);
+        assert_int_equal(bytes.size, expected.size);
+        assert_memory_equal(bytes.data, expected.data, bytes.size);
+        buffer_free(&bytes);
+        buffer_free(&expected);
+
+        load_into(clean, fork);
+        feed_story(clean, 2, 1);
+        assert_like_fresh(clean, model, 0);
+        feed_story(other, 1, 1);
+        assert_like_fresh(other, model, 0);
+        sluice_model_close(model);
+    }
+}
+
 static void a_loaded_session_does_not_replay_the_drafts_that_it_had(void **state) {
     (void)state;
     sluice_model *model = open_test_model(hybrid_path, (sluice_options){0});
@@ -344,6 +376,7 @@ int main(void) {
         cmocka_unit_test(rollback_can_be_taken_in_steps_and_no_further),
         cmocka_unit_test(a_prompt_can_end_in_drafts),
         cmocka_unit_test(rolling_back_leaves_a_fork_alone),
+        cmocka_unit_test(a_file_holds_nothing_of_tokens_that_were_cut),
         cmocka_unit_test(a_loaded_session_does_not_replay_the_drafts_that_it_had),
         cmocka_unit_test(a_loaded_prompt_keeps_its_window_through_a_long_reply),
         cmocka_unit_test(only_released_pages_take_the_second_version),
