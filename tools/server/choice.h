@@ -2,6 +2,7 @@
 #ifndef TOOLS_SERVER_CHOICE_H
 #define TOOLS_SERVER_CHOICE_H
 
+#include "sluice/grammar.h"
 #include "tools/prompt.h"
 #include "tools/server/events.h"
 
@@ -16,6 +17,7 @@ typedef struct {
     bool scores_prompt;  /* each choice begins with its prompt's tokens, which cannot be reused then */
     bool reads_only;     /* each choice ends with its prompt */
     bool single_tool_call, ignore_stop_ids;
+    sluice_grammar *grammar; /* that every reply keeps to, or NULL */
     sluice_sampling sampling;
     sluice_logit_bias *biases;
     char *stop_strings[MAX_STOP_STRINGS];

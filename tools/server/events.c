@@ -8,6 +8,7 @@ typedef struct {
     uint32_t choice;
     int32_t id;
     sluice_finish finish;
+    bool has_broken_call;
     size_t text_size, name_size, logprobs_size;
 } event_header;
 
@@ -16,6 +17,7 @@ void event_write(byte_buffer *events, const reply_event *event) {
                            event->choice,
                            event->id,
                            event->finish,
+                           event->has_broken_call,
                            event->size,
                            .name_size = event->name ? strlen(event->name) + 1 : 0,
                            .logprobs_size = event->logprobs ? sizeof *event->logprobs : 0};
@@ -42,6 +44,7 @@ bool event_read(event_reader *reader, reply_event *event) {
                            .size = header.text_size,
                            .id = header.id,
                            .logprobs = header.logprobs_size ? &reader->logprobs : NULL,
-                           .finish = header.finish};
+                           .finish = header.finish,
+                           .has_broken_call = header.has_broken_call};
     return true;
 }

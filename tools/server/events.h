@@ -23,6 +23,7 @@ typedef struct {
     int32_t id;
     const sluice_logprobs *logprobs; /* if they were asked for, and the token is no stop id */
     sluice_finish finish;
+    bool has_broken_call; /* at the end: a streamed call broke off, so its arguments are not JSON */
 } reply_event;
 
 void event_write(byte_buffer *events, const reply_event *event);
