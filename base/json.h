@@ -29,6 +29,9 @@ json_t *json_from(const char *text);
 
 /* NULL if `object` is not an object, or the key is absent or null. */
 json_t *json_member(const json_t *object, const char *key);
+/* What a reference within a document, such as "#/$defs/Name", points to. NULL if it is NULL, if there is no
+ * such value, or if memory runs out. */
+json_t *json_follow(const json_t *root, const char *reference);
 /* Whether the value is a whole number, be it written 4096 or 4096.0. */
 bool json_as_integer(const json_t *value, int64_t *integer);
 
