@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "base/os.h"
 #include "tools/flags.h"
 #include "tools/model.h"
+#include "tools/printer.h"
 #include "tools/prompt.h"
 #include "tools/speed.h"
 
@@ -30,7 +30,7 @@ static const cli_option options[] = {
      "the most tokens to write (default: until the model stops)"},
     {CLI_FIELD(settings, system), "--system TEXT", "a system prompt"},
     {CLI_FIELD(settings, raw), "--raw", "continue the text as it is, without the chat template"},
-    {CLI_FIELD(settings, stop_strings), "--stop TEXT", "end before this text; may be repeated"},
+    {CLI_FIELD(settings, stop_strings), "--stop TEXT", "end the answer before this text; may be repeated"},
     {CLI_FIELD(settings, ignore_stop_ids), "--ignore-eos", "carry on past the model's stop tokens"},
     {CLI_FIELD(settings, json), "--json", "print the new ids, the text and the speed as JSON, at the end"},
     DRAFT_FLAG(settings, draft),
@@ -59,17 +59,19 @@ static bool write_messages(const settings *given, bounded_text *text, byte_buffe
     return ok;
 }
 
-static bool encode_as_chat(const settings *given, bounded_text *text, token_list *tokens,
+static bool encode_as_chat(const settings *given, bounded_text *text, token_list *tokens, printer *out,
                            sluice_error *error) {
     byte_buffer source = {0};
     bool ok = write_messages(given, text, &source, error);
     sluice_chat chat = {.messages = source.data, .variables = template_variables(&given->template)};
     ok = ok && sluice_chat_encode(text_within(text), &chat, &tokens->ids, &tokens->count, error);
+    ok =
+        (ok || explain_shortage(&given->prompt, error)) && printer_open(out, text_within(text), &chat, error);
     buffer_free(&source);
-    return ok || explain_shortage(&given->prompt, error);
+    return ok;
 }
 
-static bool encode_prompt(const settings *given, bounded_text *text, token_list *tokens,
+static bool encode_prompt(const settings *given, bounded_text *text, token_list *tokens, printer *out,
                           sluice_error *error) {
     const sluice_text_info *info = sluice_text_describe(text->text);
     bool raw = given->raw || given->prompt.ids;
@@ -78,31 +80,12 @@ static bool encode_prompt(const settings *given, bounded_text *text, token_list 
         return fail(error, SLUICE_E_ARGUMENT,
                     "--raw and --ids skip the chat template, which --system, --template and --no-think need");
     if (!raw && (info->has_template || needs_template))
-        return encode_as_chat(given, text, tokens, error);
+        return encode_as_chat(given, text, tokens, out, error);
     if (!raw && info->has_tokenizer)
         cli_note("note: %s has no chat template, so the prompt is continued as it is", given->path);
     return prompt_tokens(&given->prompt, INPUT_PROMPT, text, SLUICE_ENCODE_START, tokens, error) &&
-           (tokens->count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty"));
-}
-
-typedef struct {
-    enum { SHOW_NOTHING, SHOW_TEXT, SHOW_IDS } show;
-    size_t count;
-    bool ok;
-    sluice_error *error;
-} printer;
-
-static bool print_token(void *context, const sluice_token *token) {
-    printer *out = context;
-    if (out->show == SHOW_TEXT) {
-        out->ok = cli_stream(token->text, token->size, out->error);
-    } else if (out->show == SHOW_IDS) {
-        char id[16];
-        int length = snprintf(id, sizeof id, "%s%d", out->count ? "," : "", (int)token->id);
-        out->ok = cli_stream(id, (size_t)length, out->error);
-    }
-    out->count++;
-    return out->ok && !os_interrupted();
+           (tokens->count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty")) &&
+           printer_open(out, text->text, NULL, error);
 }
 
 static json_t *ids_to_json(const int32_t *ids, size_t count) {
@@ -116,7 +99,8 @@ static json_t *ids_to_json(const int32_t *ids, size_t count) {
     return array;
 }
 
-static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats, sluice_draft_stats drafts) {
+static json_t *describe(const sluice_outcome *outcome, const byte_buffer *text, const sluice_stats *stats,
+                        sluice_draft_stats drafts) {
     static const char *const finishes[] = {
         [SLUICE_FINISH_STOP_ID] = "stop_id",    [SLUICE_FINISH_STOP_STRING] = "stop_string",
         [SLUICE_FINISH_LENGTH] = "length",      [SLUICE_FINISH_CONTEXT] = "context",
@@ -125,7 +109,7 @@ static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats
     // clang-format off
     return json_pack("{s:o, s:s%, s:s, s:I, s:f, s:f, s:f, s:I, s:I, s:I, s:I, s:I}",
                      "ids", ids_to_json(outcome->ids, outcome->count),
-                     "text", outcome->text, outcome->size,
+                     "text", buffer_text(text), text->size,
                      "finish", finishes[outcome->finish],
                      "prompt_tokens", (json_int_t)outcome->prompt_count,
                      "prefill_tps", prefill_rate(outcome),
@@ -140,11 +124,11 @@ static json_t *describe(const sluice_outcome *outcome, const sluice_stats *stats
 }
 
 static bool conclude(const settings *given, const sluice_model *model, const sluice_outcome *outcome,
-                     sluice_error *error) {
+                     const byte_buffer *text, sluice_error *error) {
     sluice_stats stats;
     sluice_model_stats(model, &stats);
     sluice_draft_stats drafts = sluice_model_draft_stats(model);
-    if (given->json && !cli_print_json(describe(outcome, &stats, drafts), error))
+    if (given->json && !cli_print_json(describe(outcome, text, &stats, drafts), error))
         return false;
     if (outcome->finish == SLUICE_FINISH_CONTEXT)
         cli_note("note: the answer was cut short because the context of %u tokens is full; raise --ctx",
@@ -154,29 +138,25 @@ static bool conclude(const settings *given, const sluice_model *model, const slu
 }
 
 static bool answer(const settings *given, const sluice_text *text, sluice_session *session,
-                   const token_list *prompt, sluice_error *error) {
+                   const token_list *prompt, printer *out, sluice_error *error) {
     const sluice_text_info *info = sluice_text_describe(text);
     sluice_sampling sampling = sampling_flags_over(&given->sampling, &info->sampling);
-    printer out = {.show = SHOW_NOTHING, .ok = true, .error = error};
-    if (!given->json)
-        out.show = info->has_tokenizer ? SHOW_TEXT : SHOW_IDS;
     sluice_request request = {
         .prompt = prompt->ids,
         .prompt_count = prompt->count,
         .max_tokens = given->max_tokens,
         .sampling = &sampling,
-        .stop_strings = given->stop_strings.items,
-        .stop_string_count = given->stop_strings.count,
         .ignore_stop_ids = given->ignore_stop_ids,
         .monitor = cli_monitor(CLI_TOKENS),
-        .on_token = print_token,
-        .context = &out,
+        .on_token = printer_add,
+        .context = out,
     };
     sluice_outcome outcome;
-    bool ok = sluice_generate(text, session, &request, &outcome, error) && out.ok;
-    if (out.show != SHOW_NOTHING && out.count && out.ok)
-        ok = cli_stream("\n", 1, error) && ok;
-    ok = ok && conclude(given, sluice_session_model(session), &outcome, error);
+    bool ok = sluice_generate(text, session, &request, &outcome, error);
+    ok = printer_finish(out, error) && ok;
+    if (sluice_reply_stop_string(out->parser))
+        outcome.finish = SLUICE_FINISH_STOP_STRING;
+    ok = ok && conclude(given, sluice_session_model(session), &outcome, &out->text, error);
     sluice_outcome_free(&outcome);
     return ok;
 }
@@ -195,15 +175,20 @@ static bool run(const void *parsed, sluice_error *error) {
         return false;
     bounded_text input;
     token_list prompt = {0};
+    printer out = {.options = {.stop_strings = given->stop_strings.items,
+                               .stop_string_count = given->stop_strings.count},
+                   .is_quiet = given->json};
     sluice_model *model = NULL;
     if (text_open(&input, given->path, &given->template, &given->model, error) &&
-        encode_prompt(given, &input, &prompt, error) && prompt_check_length(&prompt, 1, input.text, error))
+        encode_prompt(given, &input, &prompt, &out, error) &&
+        prompt_check_length(&prompt, 1, input.text, error))
         model =
             open_drafting_model(given->path, options_for(given, input.text, &prompt), given->draft, error);
     model = with_routing(model, given->routing, error);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
-    bool ok = session && answer(given, input.text, session, &prompt, error);
+    bool ok = session && answer(given, input.text, session, &prompt, &out, error);
     sluice_model_close(model);
+    printer_close(&out);
     token_list_free(&prompt);
     sluice_text_close(input.text);
     return ok;

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/os.h"
-#include "base/utf8.h"
 #include "runtime/text/generation.h"
 
 /* ---- Beginning ---- */
@@ -17,15 +16,7 @@ static bool check_request(const sluice_text *text, const sluice_request *request
             error, SLUICE_E_CONTEXT,
             "the prompt has %zu tokens, which leaves no room in a context of %u; shorten it or raise --ctx",
             request->prompt_count, context);
-    if (request->stop_string_count > MAX_STOPS)
-        return fail(error, SLUICE_E_ARGUMENT, "there are more than %d stop strings", MAX_STOPS);
-    for (size_t i = 0; i < request->stop_string_count; i++) {
-        size_t size = strlen(request->stop_strings[i]);
-        if (size > MAX_STOP_STRING_BYTES || !utf8_is_valid(request->stop_strings[i], size))
-            return fail(error, SLUICE_E_ARGUMENT, "a stop string must be UTF-8 of at most %d bytes",
-                        MAX_STOP_STRING_BYTES);
-    }
-    return request->stop_string_count == 0 || text_require_tokenizer(text, error);
+    return check_stop_strings(text, request->stop_strings, request->stop_string_count, error);
 }
 
 static void generation_free(sluice_generation *self) {

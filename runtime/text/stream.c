@@ -2,6 +2,20 @@
 
 #include "base/checked.h"
 #include "base/utf8.h"
+#include "runtime/text/text.h"
+
+bool check_stop_strings(const sluice_text *text, const char *const *stops, size_t count,
+                        sluice_error *error) {
+    if (count > MAX_STOPS)
+        return fail(error, SLUICE_E_ARGUMENT, "there are more than %d stop strings", MAX_STOPS);
+    for (size_t i = 0; i < count; i++) {
+        size_t size = strlen(stops[i]);
+        if (size > MAX_STOP_STRING_BYTES || !utf8_is_valid(stops[i], size))
+            return fail(error, SLUICE_E_ARGUMENT, "a stop string must be UTF-8 of at most %d bytes",
+                        MAX_STOP_STRING_BYTES);
+    }
+    return count == 0 || text_require_tokenizer(text, error);
+}
 
 /* The start of the longest suffix of the text that is a prefix of the marker. */
 static size_t partial_start(marked_text text, marked_text marker) {

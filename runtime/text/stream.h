@@ -4,6 +4,10 @@
 #define RUNTIME_TEXT_STREAM_H
 
 #include "runtime/text/marked.h"
+#include "sluice/text.h"
+
+/* Refuses too many, too long or broken ones, and any for a model without a tokenizer. */
+bool check_stop_strings(const sluice_text *text, const char *const *stops, size_t count, sluice_error *error);
 
 /* Starts with only the stop strings set. */
 typedef struct {

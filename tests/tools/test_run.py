@@ -80,6 +80,16 @@ def test_escape_codes_reach_a_pipe_but_not_a_terminal(sluice, tmp_path):
         assert "one \ufffd[2Jtwo three\n" in screen.expect("memory")
 
 
+def test_a_stop_string_ends_only_the_answer(sluice, tmp_path):
+    model = reciter(sluice, tmp_path, ["<think>", "a END", "</think>\n", "b E", "ND c"])
+    flags = ("-p", "hi", "--stop", "END")
+    assert sluice("run", model, *flags).stdout == "<think>a END</think>\nb \n"
+    result = sluice.json("run", model, *flags)
+    assert (result["text"], result["finish"], len(result["ids"])) == ("<think>a END</think>\nb ", "stop_string", 5)
+    assert sluice("run", model, *flags, "-n", 4).stdout == "<think>a END</think>\nb E\n"
+    assert sluice("run", model, *flags, "--raw").stdout == "<think>a \n"
+
+
 @pytest.mark.parametrize(
     ("columns", "line"), [(80, r"\[#*\.+\] +\d+% +[\d.]+ tokens/s +\d+:\d\d left"), (24, r"\r[a-z ]+ +\d+% *\r")]
 )

@@ -1,6 +1,7 @@
 #include "tools/server/choice.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Text is kept as it was written and in a JSON tree, and escaping can make it six times as long. */
 enum { BYTES_PER_TEXT_BYTE = 10, BYTES_PER_CALL = 2048, USUAL_TOKEN_TEXT = 6 };
@@ -32,26 +33,38 @@ static void write_event(const choice *reply, reply_event event) {
     event_write(reply->events, &event);
 }
 
+static bool has_made_its_call(const choice *reply) {
+    return reply->request->single_tool_call && reply->call_count;
+}
+
 static void on_part(void *context, const sluice_reply_part *part) {
     static const event_kind kinds[] = {[SLUICE_PART_REASONING] = EVENT_REASONING,
                                        [SLUICE_PART_CONTENT] = EVENT_CONTENT,
-                                       [SLUICE_PART_TOOL_CALL] = EVENT_ARGUMENTS};
+                                       [SLUICE_PART_CALL_START] = EVENT_CALL,
+                                       [SLUICE_PART_CALL_ARGUMENTS] = EVENT_ARGUMENTS};
     choice *reply = context;
-    if (choice_is_complete(reply))
+    if (has_made_its_call(reply))
         return;
     if (part->kind == SLUICE_PART_TOOL_CALL) {
-        write_event(reply, (reply_event){EVENT_CALL, .name = part->name});
         reply->call_count++;
-        reply->held_bytes += BYTES_PER_CALL;
+        return;
     }
-    write_event(reply, (reply_event){kinds[part->kind], .text = part->text, .size = part->size});
+    bool is_start = part->kind == SLUICE_PART_CALL_START;
+    reply->started_calls += is_start;
+    reply->held_bytes += is_start ? BYTES_PER_CALL : 0;
+    write_event(reply, (reply_event){kinds[part->kind], .text = part->text, .size = part->size,
+                                     .name = is_start ? part->name : NULL});
 }
 
 bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat, sluice_error *error) {
-    uint32_t each = reply->request->choices / reply->request->prompt_count;
-    reply->prompt = &reply->request->prompts[reply->index / each];
+    const job_request *asked = reply->request;
+    uint32_t each = asked->choices / asked->prompt_count;
+    reply->prompt = &asked->prompts[reply->index / each];
     reply->place = reply->index % each;
-    return !chat || (reply->parser = sluice_reply_new(text, chat, on_part, reply, error));
+    sluice_reply_options options = {SLUICE_CALLS_CHECKED, (const char *const *)asked->stop_strings,
+                                    asked->stop_string_count};
+    reply->parser = sluice_reply_new_with(text, chat, &options, on_part, reply, error);
+    return reply->parser != NULL;
 }
 
 void choice_close(choice *reply) {
@@ -67,9 +80,7 @@ bool choice_add_prompt_token(choice *reply, int32_t id, const sluice_logprobs *l
 
 bool choice_add(choice *reply, const sluice_token *token, sluice_error *error) {
     reply->held_bytes += logprob_bytes(reply->request) + token->size * BYTES_PER_TEXT_BYTE;
-    if (!reply->parser)
-        write_event(reply, (reply_event){EVENT_CONTENT, .text = token->text, .size = token->size});
-    else if (!sluice_reply_feed(reply->parser, token->text, token->size, error))
+    if (!sluice_reply_feed(reply->parser, token->text, token->size, error))
         return false;
     write_event(reply, (reply_event){EVENT_TOKEN, .id = token->id,
                                      .logprobs = token->is_stop_id ? NULL : token->logprobs});
@@ -77,12 +88,15 @@ bool choice_add(choice *reply, const sluice_token *token, sluice_error *error) {
 }
 
 bool choice_is_complete(const choice *reply) {
-    return reply->request->single_tool_call && reply->call_count;
+    return has_made_its_call(reply) || sluice_reply_stop_string(reply->parser);
 }
 
 bool choice_finish(choice *reply, sluice_finish finish, sluice_error *error) {
-    if (reply->parser && !sluice_reply_finish(reply->parser, error))
+    if (!sluice_reply_finish(reply->parser, error))
         return false;
-    write_event(reply, (reply_event){EVENT_END, .finish = finish});
+    const char *stop = has_made_its_call(reply) ? NULL : sluice_reply_stop_string(reply->parser);
+    write_event(reply, (reply_event){EVENT_END, .text = stop, .size = stop ? strlen(stop) : 0,
+                                     .finish = stop ? SLUICE_FINISH_STOP_STRING : finish,
+                                     .has_broken_call = reply->started_calls > reply->call_count});
     return !reply->events->failed || fail_memory(error);
 }

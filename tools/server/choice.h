@@ -32,10 +32,10 @@ typedef struct {
     uint32_t index;
     byte_buffer *events;
     const token_list *prompt;
-    uint32_t place;       /* among the choices of that prompt */
-    sluice_reply *parser; /* NULL unless it replies to a chat */
-    size_t call_count;
-    uint64_t held_bytes; /* the most that the reply so far takes on its way to the client */
+    uint32_t place; /* among the choices of that prompt */
+    sluice_reply *parser;
+    size_t started_calls, call_count; /* the second have proved well-formed */
+    uint64_t held_bytes;              /* the most that the reply so far takes on its way to the client */
 } choice;
 
 /* Starts from the first three members. `chat` is NULL for a plain continuation. */
@@ -45,7 +45,7 @@ void choice_close(choice *reply);
 /* `logprobs` is NULL for the first. */
 bool choice_add_prompt_token(choice *reply, int32_t id, const sluice_logprobs *logprobs, sluice_error *error);
 bool choice_add(choice *reply, const sluice_token *token, sluice_error *error);
-/* Whether the one tool call that the request allows has been made. */
+/* Whether it has met a stop string, or made the one tool call that the request allows. */
 bool choice_is_complete(const choice *reply);
 bool choice_finish(choice *reply, sluice_finish finish, sluice_error *error);
 

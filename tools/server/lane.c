@@ -96,7 +96,7 @@ static size_t reply_length(const lane *self) {
     return self->length - self->reply->prompt->count;
 }
 
-/* Sampling the same tokens again brings the sampler and the stop strings back to where they were. The mask
+/* Sampling the same tokens again brings the sampler and the grammar back to where they were. The mask
  * makes sure of them where logits may differ from run to run. */
 static bool allow_only_sent(void *context, const int32_t *reply, size_t count, uint32_t *allowed,
                             uint32_t choices, sluice_error *error) {
@@ -131,8 +131,6 @@ static bool begin_generation(const worker *owner, lane *self, sluice_error *erro
         .prompt_count = self->reply->prompt->count,
         .max_tokens = asked->max_tokens,
         .sampling = &sampling,
-        .stop_strings = (const char *const *)asked->stop_strings,
-        .stop_string_count = asked->stop_string_count,
         .ignore_stop_ids = asked->ignore_stop_ids,
         .on_token = on_token,
         .context = self,

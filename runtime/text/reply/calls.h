@@ -1,28 +1,41 @@
-/* Collecting tool calls, whatever syntax they came in. */
+/* Handing tool calls to the caller, whatever syntax they came in: whole, or as they are written. */
 #ifndef RUNTIME_TEXT_REPLY_CALLS_H
 #define RUNTIME_TEXT_REPLY_CALLS_H
 
 #include "base/json.h"
 #include "runtime/text/marked.h"
+#include "sluice/text.h"
 
-/* Initialize only `tools`. Running out of memory sets `found.failed`. */
 typedef struct {
-    const json_t *tools;
-    byte_buffer found;        /* for each call, its name and then its arguments, each followed by a NUL */
-    const json_t *parameters; /* the parameter schemas of the current call, or NULL */
-    size_t argument_count;
+    void (*on_part)(void *context, const sluice_reply_part *part); /* NULL while nobody listens */
+    void *context;
+} reply_listener;
+
+/* Starts from the first two members. Running out of memory sets `held.failed`. */
+typedef struct {
+    const reply_listener *listener;
+    sluice_reply_calls mode;
+    byte_buffer held; /* for each call its name, its id and its arguments, each followed by a NUL */
+    size_t streamed;  /* bytes of the first one's arguments that have gone out */
 } call_list;
 
-/* Each is false if the call is malformed. */
-
-/* `arguments` is a JSON object. */
-bool calls_add(call_list *self, marked_text name, marked_text arguments);
-/* {"name": ..., "arguments": ...}, or an array of those. */
-bool calls_add_json(call_list *self, marked_text json);
-
-/* For syntaxes in which a value is bare text, whose type only the tool's schema can tell. */
-bool calls_begin(call_list *self, marked_text name);
-void calls_add_argument(call_list *self, marked_text key, marked_text text);
+/* The arguments follow, as a JSON object without its closing brace. Only calls_end adds that, so what has
+ * been streamed of a call that breaks off is never valid JSON. */
+void calls_begin(call_list *self, marked_text name, marked_text id);
+void calls_append(call_list *self, marked_text json);
+/* Appends text as it is written between JSON's quotes. */
+void calls_append_escaped(call_list *self, marked_text text);
 void calls_end(call_list *self);
+
+/* Sends what is new of the open call, if calls are streamed. */
+void calls_stream(call_list *self);
+/* Sends the calls, which must all have ended, and forgets them. */
+void calls_deliver(call_list *self);
+void calls_drop(call_list *self);
+
+/* NULL unless every parser takes the text, which clients receive unchanged. */
+json_t *calls_parse(call_list *self, marked_text json);
+/* Whether it is an object, by the same measure. */
+bool calls_check_object(call_list *self, marked_text json);
 
 #endif

@@ -3,258 +3,290 @@
 #include <stdlib.h>
 
 #include "base/utf8.h"
+#include "runtime/text/reply/block.h"
+#include "runtime/text/reply/prose.h"
+#include "runtime/text/reply/turn.h"
 #include "runtime/text/stream.h"
-#include "runtime/text/text.h"
 #include "runtime/text/unicode.h"
 
-#define THINK_OPENER "<think>"
-
 typedef enum {
-    STATE_START, /* nothing but white space so far, so the reasoning may yet open */
-    STATE_REASONING,
-    STATE_CONTENT,
-    STATE_CALL,
-    STATE_HEADER, /* of one of gpt-oss's messages: its channel and its recipient */
+    STATE_START,        /* nothing but white space so far, so the reasoning may yet open */
+    STATE_ANSWER_START, /* where a call needs no marker */
+    STATE_PROSE,        /* reasoning or content */
+    STATE_CALLS,
+    STATE_HEADER, /* of one of gpt-oss's messages */
 } reply_state;
 
-enum { MAX_MARKERS = 3 };
-
-struct sluice_reply {
-    void (*on_part)(void *context, const sluice_reply_part *part);
-    void *context;
-    json_t *tools;
-    const call_syntax *syntax; /* NULL without tools */
-    bool has_channels;
-
-    reply_state state;
-    byte_buffer pending;
-    byte_buffer space;  /* white space held back; dropped before a call or the reasoning's end */
-    bool after_marker;  /* no text was sent since the last marker, so blank lines are dropped */
-    byte_buffer block;  /* the header or the calls being read */
-    byte_buffer opener; /* of the block of calls; with channels, the function's name */
+enum {
+    MAX_MARKERS = 5,
+    MAX_HEADER_BYTES = 512,
+    MAX_ROUND_BYTES =
+        256, /* a longer piece is read in rounds, lest each search for markers cover all of it */
 };
 
-static marked_text view(const byte_buffer *buffer) {
-    return (marked_text){buffer_text(buffer), NULL, buffer->size};
+struct sluice_reply {
+    reply_listener listener;
+    reply_turn turn;
+    byte_buffer text; /* what the prompt has begun, and all that was fed */
+
+    reply_state state;
+    size_t at;
+    prose prose;
+    json_extent answer; /* if the answer is JSON, markers within its strings are text */
+    call_block block;
+    call_list calls;
+};
+
+static bool is_reasoning(const sluice_reply *self) {
+    return self->prose.kind == SLUICE_PART_REASONING;
 }
 
-static void enter(sluice_reply *self, reply_state state) {
+/* After a marker that ends at `at`. */
+static void enter(sluice_reply *self, reply_state state, sluice_reply_part_kind kind, size_t at) {
     self->state = state;
-    self->after_marker = true;
-    buffer_truncate(&self->space, 0);
+    self->at = at;
+    self->answer = (json_extent){0};
+    prose_restart(&self->prose, kind, at);
 }
 
-/* ---- Sending ---- */
-
-/* Sends what `space` holds. */
-static void flush(sluice_reply *self, sluice_reply_part_kind kind, size_t skipped) {
-    if (self->space.size > skipped && !self->space.failed)
-        self->on_part(self->context, &(sluice_reply_part){kind, self->space.data + skipped,
-                                                          self->space.size - skipped, NULL});
-    buffer_truncate(&self->space, 0);
-    self->after_marker = false;
+static void add_prose(sluice_reply *self, marked_text text, size_t start, size_t end) {
+    self->at = end;
+    prose_add(&self->prose, start, end);
+    if (is_reasoning(self))
+        return;
+    json_extent_read(&self->answer, marked_slice(text, start, end));
+    if (!self->turn.syntax && !self->turn.has_channels)
+        prose_keep_space(&self->prose, end); /* no marker can follow */
 }
 
-static void send_text(sluice_reply *self, sluice_reply_part_kind kind, marked_text text) {
-    size_t end = unicode_skip_back(text, text.size, unicode_is_space);
-    if (end > 0) {
-        buffer_append(&self->space, text.bytes, end);
-        size_t blank = self->after_marker ? unicode_skip(view(&self->space), 0, unicode_is_space) : 0;
-        while (blank > 0 && self->space.data[blank - 1] != '\n')
-            blank--;
-        flush(self, kind, blank);
-    }
-    buffer_append(&self->space, text.bytes + end, text.size - end);
+/* ---- Calls ---- */
+
+/* Where no marker opens it, or within reasoning, a block is less likely to be meant as calls. */
+static void open_block(sluice_reply *self, size_t marker_size, bool is_bare) {
+    prose_flush(&self->prose);
+    self->block = (call_block){self->turn.syntax,
+                               self->turn.tools,
+                               &self->calls,
+                               .rest = self->at,
+                               .at = self->at + (is_bare ? 0 : marker_size),
+                               .is_bare = is_bare,
+                               .needs_offer = is_bare || is_reasoning(self)};
+    self->at += marker_size;
+    self->state = STATE_CALLS;
 }
 
-/* Sends the block's calls, or if any is malformed, all of its text. `closer` is "" at the reply's end. */
-static void send_calls(sluice_reply *self, const char *closer) {
-    call_list calls = {.tools = self->tools};
-    marked_text block = view(&self->block);
-    bool ok = self->has_channels
-                  ? calls_add(&calls, view(&self->opener), block)
-                  : (*closer || !self->syntax->needs_closer) && self->syntax->parse(&calls, block);
-    self->block.failed |= calls.found.failed;
-    if (ok && calls.found.size && !self->block.failed) {
-        for (const char *name = calls.found.data; name < calls.found.data + calls.found.size;) {
-            const char *arguments = name + strlen(name) + 1;
-            self->on_part(self->context,
-                          &(sluice_reply_part){SLUICE_PART_TOOL_CALL, arguments, strlen(arguments), name});
-            name = arguments + strlen(arguments) + 1;
-        }
-        enter(self, STATE_CONTENT);
-    } else if (self->has_channels) {
-        send_text(self, SLUICE_PART_CONTENT, block);
-    } else {
-        send_text(self, SLUICE_PART_CONTENT, view(&self->opener));
-        send_text(self, SLUICE_PART_CONTENT, block);
-        send_text(self, SLUICE_PART_CONTENT, marked_trusted(closer));
-    }
-    self->state = STATE_CONTENT;
-    buffer_truncate(&self->block, 0);
-    buffer_truncate(&self->opener, 0);
-    buffer_free(&calls.found);
+static bool read_calls(sluice_reply *self, written_text written) {
+    call_block *block = &self->block;
+    size_t rest = block->rest;
+    block_status status = block_read(block, written);
+    if (block->rest != rest)
+        prose_restart(&self->prose, self->prose.kind, block->rest);
+    if (status == BLOCK_WAITS)
+        return false;
+    add_prose(self, written.text, block->rest, max_u64(block->at, self->at));
+    block_free(block);
+    self->state = STATE_PROSE;
+    return true;
 }
 
-/* ---- States ---- */
+/* ---- The start ---- */
 
-static void list_markers(const sluice_reply *self, const char *markers[MAX_MARKERS]) {
-    if (self->state == STATE_HEADER) {
-        markers[0] = "<|message|>";
-    } else if (self->has_channels) {
-        markers[0] = "<|end|>";
-        markers[1] = "<|call|>";
-        markers[2] = "<|return|>";
-    } else if (self->state == STATE_REASONING) {
-        markers[0] = "</think>";
-    } else if (self->state == STATE_CALL) {
-        markers[0] = self->syntax->closer;
-    } else if (self->syntax) {
-        memcpy(markers, self->syntax->openers, sizeof self->syntax->openers);
-    }
+static bool read_start(sluice_reply *self, written_text written) {
+    self->at = unicode_skip(written.text, self->at, unicode_is_space);
+    marked_text rest = marked_slice(written.text, self->at, written.text.size),
+                opener = marked_trusted(THINK_OPEN);
+    if (marked_starts_with(rest, opener))
+        enter(self, STATE_PROSE, SLUICE_PART_REASONING, self->at + opener.size);
+    else if (written.is_whole || !marked_starts_with(opener, rest))
+        self->state = STATE_ANSWER_START;
+    return self->state != STATE_START;
 }
 
-static void read_text(sluice_reply *self, marked_text text) {
-    if (self->state == STATE_CALL || self->state == STATE_HEADER)
-        buffer_append(&self->block, text.bytes, text.size);
+static bool read_answer_start(sluice_reply *self, written_text written) {
+    self->at = unicode_skip(written.text, self->at, unicode_is_space);
+    if (self->at == written.text.size && !written.is_whole)
+        return false;
+    if (self->turn.syntax)
+        open_block(self, 0, true);
     else
-        send_text(self, self->state == STATE_REASONING ? SLUICE_PART_REASONING : SLUICE_PART_CONTENT, text);
+        self->state = STATE_PROSE;
+    return true;
 }
+
+/* ---- Channels ---- */
 
 /* Such as "<|channel|>analysis", or "<|channel|>commentary to=functions.F <|constrain|>json". */
-static void read_header(sluice_reply *self) {
-    static const char recipient[] = "to=functions.";
-    const char *header = buffer_text(&self->block), *function = strstr(header, recipient);
-    enter(self, strstr(header, "<|channel|>analysis") ? STATE_REASONING : STATE_CONTENT);
-    if (function && json_array_size(self->tools)) {
-        function += strlen(recipient);
-        buffer_append(&self->opener, function, strcspn(function, " \n<"));
-        self->state = STATE_CALL;
+static void enter_message(sluice_reply *self, marked_text header, size_t at) {
+    size_t recipient = marked_find(header, 0, marked_trusted(CHANNEL_RECIPIENT));
+    markup_cursor cursor =
+        markup_at((written_text){header, true}, min_u64(recipient, header.size), &(bool){0});
+    bool is_call = self->turn.syntax && markup_take(&cursor, CHANNEL_RECIPIENT SLOT_NAME);
+    bool is_analysis = marked_find(header, 0, marked_trusted(CHANNEL_REASONING)) != SIZE_MAX;
+    enter(self, STATE_PROSE, is_analysis && !is_call ? SLUICE_PART_REASONING : SLUICE_PART_CONTENT, at);
+    if (is_call) {
+        open_block(self, 0, false);
+        block_begin_call(&self->block, cursor.name);
     }
-    buffer_truncate(&self->block, 0);
 }
 
-static void read_marker(sluice_reply *self, const char *marker) {
-    if (self->state == STATE_HEADER) {
-        read_header(self);
+/* An unfinished header is dropped. One that has no markup at all, or is too long, was plain text. */
+static bool read_header(sluice_reply *self, written_text written) {
+    size_t start = self->prose.sent, end = min_u64(written.text.size, start + MAX_HEADER_BYTES);
+    marked_text header = marked_slice(written.text, start, end);
+    bool is_too_long = header.size == MAX_HEADER_BYTES;
+    size_t size = marked_find(header, 0, marked_trusted(CHANNEL_MESSAGE));
+    if (size != SIZE_MAX)
+        enter_message(self, marked_slice(header, 0, size), start + size + strlen(CHANNEL_MESSAGE));
+    else if (is_too_long || written.is_whole)
+        enter(self, STATE_PROSE, SLUICE_PART_CONTENT,
+              is_too_long || marked_find(header, 0, marked_trusted("<|")) == SIZE_MAX ? self->at : end);
+    return self->state != STATE_HEADER;
+}
+
+/* A header may begin although the message before it was not ended. */
+static void read_channel_marker(sluice_reply *self, const char *marker) {
+    bool begins_header = strcmp(marker, CHANNEL_START) == 0 || strcmp(marker, CHANNEL_NAME) == 0;
+    size_t end = self->at + strlen(marker);
+    enter(self, STATE_HEADER, SLUICE_PART_CONTENT, begins_header ? self->at : end);
+    self->at = end;
+}
+
+/* ---- Reasoning and content ---- */
+
+static void list_markers(const sluice_reply *self, const char *markers[MAX_MARKERS]) {
+    static const char *const of_channels[MAX_MARKERS] = {CHANNEL_END, CHANNEL_CALL, CHANNEL_RETURN,
+                                                         CHANNEL_START, CHANNEL_NAME};
+    const call_syntax *syntax = self->turn.syntax;
+    if (self->turn.has_channels) {
+        memcpy(markers, of_channels, sizeof of_channels);
         return;
     }
-    if (self->state == STATE_CALL) {
-        send_calls(self, marker);
-    } else if (self->state == STATE_CONTENT && !self->has_channels) {
-        buffer_append_text(&self->opener, marker);
-        self->state = STATE_CALL;
-    } else {
-        enter(self, STATE_CONTENT);
+    markers[0] = is_reasoning(self) ? THINK_CLOSE : NULL;
+    if (syntax) {
+        markers[1] = syntax->open;
+        markers[2] = syntax->other_open;
+        markers[3] = syntax->bare;
     }
-    if (self->has_channels)
-        enter(self, STATE_HEADER);
 }
 
-/* Returns how much of the text it has used, and stays in STATE_START if it cannot tell yet. */
-static size_t read_start(sluice_reply *self, marked_text text, bool is_last) {
-    size_t start = unicode_skip(text, 0, unicode_is_space);
-    buffer_append(&self->space, text.bytes, start);
-    marked_text rest = marked_slice(text, start, text.size), opener = marked_trusted(THINK_OPENER);
-    if (marked_starts_with(rest, opener)) {
-        enter(self, STATE_REASONING);
-        return start + opener.size;
-    }
-    if (is_last || !marked_starts_with(opener, rest))
-        self->state = STATE_CONTENT;
-    return start;
+static void read_marker(sluice_reply *self, marked_text text, const char *marker) {
+    size_t size = strlen(marker);
+    if (json_extent_in_string(&self->answer))
+        add_prose(self, text, self->at, self->at + size);
+    else if (self->turn.has_channels)
+        read_channel_marker(self, marker);
+    else if (strcmp(marker, THINK_CLOSE) == 0)
+        enter(self, STATE_ANSWER_START, SLUICE_PART_CONTENT, self->at + size);
+    else
+        open_block(self, size, marker == self->turn.syntax->bare);
 }
 
-static void read_pending(sluice_reply *self, bool is_last) {
-    marked_text text = view(&self->pending);
-    if (!is_last)
-        text.size = utf8_complete_prefix(text.bytes, text.size);
-    size_t at = self->state == STATE_START ? read_start(self, text, is_last) : 0;
-    while (self->state != STATE_START && at < text.size) {
-        const char *markers[MAX_MARKERS] = {0};
-        list_markers(self, markers);
-        marker_match match = find_marker(marked_slice(text, at, text.size), markers, MAX_MARKERS);
-        size_t end = match.index == SIZE_MAX && is_last ? text.size : at + match.start;
-        read_text(self, marked_slice(text, at, end));
-        at = end;
-        if (match.index == SIZE_MAX)
-            break;
-        read_marker(self, markers[match.index]);
-        at += strlen(markers[match.index]);
-    }
-    buffer_consume(&self->pending, at);
+static bool read_prose(sluice_reply *self, written_text written) {
+    const char *markers[MAX_MARKERS] = {0};
+    list_markers(self, markers);
+    marked_text text = written.text;
+    marker_match match = find_marker(marked_slice(text, self->at, text.size), markers, MAX_MARKERS);
+    bool has_marker = match.index != SIZE_MAX;
+    add_prose(self, text, self->at, !has_marker && written.is_whole ? text.size : self->at + match.start);
+    if (has_marker)
+        read_marker(self, text, markers[match.index]);
+    return has_marker;
 }
 
 /* ---- The interface ---- */
 
+static void read_on(sluice_reply *self, bool is_whole) {
+    static bool (*const readers[])(sluice_reply *, written_text) = {
+        [STATE_START] = read_start,   [STATE_ANSWER_START] = read_answer_start,
+        [STATE_PROSE] = read_prose,   [STATE_CALLS] = read_calls,
+        [STATE_HEADER] = read_header,
+    };
+    const char *text = buffer_text(&self->text);
+    size_t size = is_whole ? self->text.size : utf8_complete_prefix(text, self->text.size);
+    while (!self->prose.stop && readers[self->state](self, (written_text){{text, NULL, size}, is_whole}))
+        continue;
+}
+
 static bool check_memory(const sluice_reply *self, sluice_error *error) {
-    return !(self->pending.failed || self->space.failed || self->block.failed || self->opener.failed) ||
-           fail_memory(error);
+    return !(self->text.failed || self->calls.held.failed) || fail_memory(error);
 }
 
 bool sluice_reply_feed(sluice_reply *reply, const char *piece, size_t size, sluice_error *error) {
-    buffer_append(&reply->pending, piece, size);
-    read_pending(reply, false);
+    for (size_t at = 0; at < size; at += MAX_ROUND_BYTES) {
+        buffer_append(&reply->text, piece + at, min_u64(size - at, MAX_ROUND_BYTES));
+        read_on(reply, false);
+    }
     return check_memory(reply, error);
 }
 
 bool sluice_reply_finish(sluice_reply *reply, sluice_error *error) {
-    read_pending(reply, true);
-    if (reply->state == STATE_CALL)
-        send_calls(reply, "");
-    /* An unfinished header is dropped. If it has no markup at all, it was plain text and is sent as such. */
-    if (reply->state == STATE_HEADER && !strstr(buffer_text(&reply->block), "<|"))
-        send_text(reply, SLUICE_PART_CONTENT, view(&reply->block));
-    if (reply->state != STATE_REASONING && !reply->after_marker)
-        flush(reply, SLUICE_PART_CONTENT, 0);
-    buffer_truncate(&reply->block, 0);
+    read_on(reply, true);
+    if (!is_reasoning(reply))
+        prose_keep_space(&reply->prose, reply->text.size);
+    enter(reply, STATE_PROSE, reply->prose.kind, reply->text.size);
     return check_memory(reply, error);
 }
 
-static bool opens_reasoning(marked_text prompt) {
-    prompt = unicode_trim(prompt);
-    marked_text end = marked_slice(prompt, saturating_sub(prompt.size, strlen(THINK_OPENER)), prompt.size);
-    return marked_is(end, THINK_OPENER) && !marked_any(end);
+const char *sluice_reply_stop_string(const sluice_reply *reply) {
+    return reply->prose.stop;
 }
 
-static bool prepare(sluice_reply *self, const sluice_text *text, const sluice_chat *chat,
-                    sluice_error *error) {
-    marked_buffer prompt = {0};
+size_t sluice_reply_kept(const sluice_reply *reply) {
+    return saturating_sub(reply->prose.sent, reply->prose.hidden);
+}
+
+/* Reads what the prompt has begun, with nobody listening. */
+static bool take_turn(sluice_reply *self, const sluice_text *text, const sluice_chat *chat,
+                      sluice_error *error) {
     allowance memory = text_allowance(text);
-    const chat_template *template = chat_template_for(text, chat, memory, error);
-    bool ok = template && chat_render(text, chat, &prompt, &memory, error) &&
-              (self->tools = conversation_tools(chat, &memory, error));
-    if (ok) {
-        self->syntax = json_array_size(self->tools) ? template->calls : NULL;
-        self->has_channels = template->has_channels;
-        if (self->has_channels)
-            enter(self, STATE_HEADER);
-        else if (opens_reasoning(marked_view(&prompt)))
-            enter(self, STATE_REASONING);
+    const reply_turn *turn = &self->turn;
+    if (!turn_read(&self->turn, text, chat, &memory, error))
+        return false;
+    if (turn->start == TURN_REASONING)
+        enter(self, STATE_PROSE, SLUICE_PART_REASONING, 0);
+    else if (turn->has_channels)
+        enter(self, turn->start == TURN_OPEN ? STATE_HEADER : STATE_PROSE, SLUICE_PART_CONTENT, 0);
+    else
+        self->state = STATE_START;
+    self->prose.hidden = turn->begun.size;
+    return sluice_reply_feed(self, turn->begun.data, turn->begun.size, error);
+}
+
+sluice_reply *sluice_reply_new_with(const sluice_text *text, const sluice_chat *chat,
+                                    const sluice_reply_options *options,
+                                    void (*on_part)(void *context, const sluice_reply_part *part),
+                                    void *context, sluice_error *error) {
+    if (!check_stop_strings(text, options->stop_strings, options->stop_string_count, error))
+        return NULL;
+    sluice_reply *self = malloc(sizeof *self);
+    if (!self)
+        return no_memory(error);
+    *self = (sluice_reply){
+        .state = STATE_PROSE,
+        .prose = {&self->listener, &self->text, options->stop_strings, options->stop_string_count,
+                  .kind = SLUICE_PART_CONTENT},
+        .calls = {&self->listener, .mode = options->calls},
+    };
+    if (chat && !take_turn(self, text, chat, error)) {
+        sluice_reply_free(self);
+        return NULL;
     }
-    marked_free(&prompt);
-    return ok;
+    self->listener = (reply_listener){on_part, context};
+    return self;
 }
 
 sluice_reply *sluice_reply_new(const sluice_text *text, const sluice_chat *chat,
                                void (*on_part)(void *context, const sluice_reply_part *part), void *context,
                                sluice_error *error) {
-    sluice_reply *self = malloc(sizeof *self);
-    if (self)
-        *self = (sluice_reply){.on_part = on_part, .context = context};
-    if (self ? prepare(self, text, chat, error) : fail_memory(error))
-        return self;
-    sluice_reply_free(self);
-    return NULL;
+    return sluice_reply_new_with(text, chat, &(sluice_reply_options){0}, on_part, context, error);
 }
 
 void sluice_reply_free(sluice_reply *reply) {
     if (!reply)
         return;
-    json_decref(reply->tools);
-    buffer_free(&reply->pending);
-    buffer_free(&reply->space);
-    buffer_free(&reply->block);
-    buffer_free(&reply->opener);
+    turn_free(&reply->turn);
+    block_free(&reply->block);
+    buffer_free(&reply->text);
+    buffer_free(&reply->calls.held);
     free(reply);
 }

@@ -1,19 +1,58 @@
-/* The ways in which models write tool calls. */
+/* The ways in which models write tool calls, as data that both the parser and the grammar follow:
+ *
+ *     block = open call... close
+ *     call  = head arguments tail
+ *
+ * The strings are patterns (markup.h), spelled as the family's template writes them. */
 #ifndef RUNTIME_TEXT_REPLY_SYNTAX_H
 #define RUNTIME_TEXT_REPLY_SYNTAX_H
 
-#include "runtime/text/reply/calls.h"
+#include <stdbool.h>
 
 typedef struct {
-    const char *hallmark;   /* a template that contains this text uses the syntax */
-    const char *openers[2]; /* of a block of calls; the second may be NULL */
-    const char *closer;     /* NULL if a block runs to the end of the reply */
-    /* Reads what is between the two. False if it is malformed. */
-    bool (*parse)(call_list *calls, marked_text block);
-    bool needs_closer; /* a truncated block might parse, so require its closer */
+    const char *head, *tail;
+} call_form;
+
+/* Arguments as tags, each of them `key padding value padding end`. A string is written bare, and any other
+ * value as JSON. Whatever can follow a value must begin with '<'. */
+typedef struct {
+    const char *key, *padding, *end;
+} tag_form;
+
+enum { MAX_CALL_FORMS = 3 };
+
+typedef struct {
+    const char *hallmarks[2]; /* a template that contains both uses the syntax; the second may be NULL */
+
+    const char *open, *other_open; /* plain text; the second is only read, and may be NULL */
+    const char *close;             /* may be empty */
+    const char *bare;              /* what each call starts with, if that is a marker of its own */
+    const char *between;           /* the calls of a block, or NULL if each has a block of its own */
+    bool is_list;                  /* the calls are in square brackets */
+    bool is_unmarked;              /* `open` is usually left out, and a reply has one call */
+
+    call_form forms[MAX_CALL_FORMS]; /* the grammar writes the first */
+    bool is_object;                  /* a call is one JSON object, whose keys may come in any order */
+    tag_form tags;                   /* all NULL if the arguments are a JSON object */
+    const char *id;                  /* the model's own id for a call, or NULL */
 } call_syntax;
 
 /* The syntax that a template uses, or NULL if it is none that is known. */
 const call_syntax *call_syntax_of(const char *template_source);
+
+/* Around reasoning. */
+#define THINK_OPEN "<think>"
+#define THINK_CLOSE "</think>"
+
+/* gpt-oss's reply is a series of messages, each `START header MESSAGE text END`, of which the prompt has
+ * begun the first. The header names a channel and, for a call, a recipient. */
+#define CHANNEL_START "<|start|>"
+#define CHANNEL_NAME "<|channel|>"
+#define CHANNEL_MESSAGE "<|message|>"
+#define CHANNEL_END "<|end|>"
+#define CHANNEL_CALL "<|call|>"
+#define CHANNEL_RETURN "<|return|>"
+#define CHANNEL_REASONING CHANNEL_NAME "analysis"
+#define CHANNEL_RECIPIENT "to=functions."
 
 #endif

@@ -1,0 +1,208 @@
+#include "runtime/text/reply/block.h"
+
+#include "runtime/text/scan.h"
+#include "runtime/text/unicode.h"
+
+static block_status go_to(call_block *self, block_place place, size_t at) {
+    self->place = place;
+    self->at = at;
+    return BLOCK_GOES_ON;
+}
+
+static void begin_call(call_block *self, marked_text name, marked_text id) {
+    calls_begin(self->calls, name, id);
+    self->has_begun = true;
+    self->parameters = json_member(json_object_getn(self->tools, name.bytes, name.size), "parameters");
+    json_object_clear(self->keys);
+}
+
+/* ---- A call's head ---- */
+
+void block_begin_call(call_block *self, marked_text name) {
+    begin_call(self, name, marked_trusted(""));
+    self->form = self->syntax->forms;
+    self->place = AT_ARGUMENTS;
+}
+
+bool block_take_tail(const call_block *self, markup_cursor *cursor) {
+    return markup_take(cursor, self->form->tail) || markup_sees(*cursor, self->syntax->close) ||
+           markup_sees(*cursor, self->syntax->bare);
+}
+
+/* A head counts only if arguments follow, because a call that has been announced cannot be taken back. */
+static bool take_head(call_block *self, markup_cursor *cursor) {
+    const call_syntax *syntax = self->syntax;
+    for (size_t i = 0; i < MAX_CALL_FORMS; i++) {
+        self->form = &syntax->forms[i];
+        markup_cursor after = *cursor;
+        if (!markup_take(&after, self->form->head))
+            continue;
+        markup_cursor ahead = after;
+        if (syntax->tags.key ? markup_take(&ahead, syntax->tags.key) || block_take_tail(self, &ahead)
+                             : markup_take(&ahead, "{")) {
+            *cursor = after;
+            return true;
+        }
+    }
+    return false;
+}
+
+static block_status read_head(call_block *self, written_text written) {
+    const call_syntax *syntax = self->syntax;
+    bool starved;
+    markup_cursor cursor = markup_at(written, self->at, &starved);
+    cursor.names = self->needs_offer ? self->tools : NULL;
+    bool in_list = self->in_list || (syntax->is_object && markup_take(&cursor, "["));
+    size_t start = cursor.at;
+    bool has_head = take_head(self, &cursor);
+    bool is_other_object = !has_head && syntax->is_object && !self->is_bare && markup_sees(cursor, "{");
+    if (starved)
+        return BLOCK_WAITS;
+    self->in_list = in_list;
+    self->call_start = start;
+    self->extent = (json_extent){0};
+    if (!has_head)
+        return is_other_object ? go_to(self, AT_OBJECT, start) : BLOCK_MALFORMED;
+
+    byte_buffer id = {0};
+    markup_fill(&cursor, syntax->id ? syntax->id : "", &id);
+    self->calls->held.failed |= id.failed;
+    begin_call(self, cursor.name, (marked_text){buffer_text(&id), NULL, id.size});
+    buffer_free(&id);
+    if (syntax->tags.key)
+        calls_append(self->calls, marked_trusted("{"));
+    return go_to(self, syntax->tags.key ? AT_TAG : AT_ARGUMENTS, cursor.at);
+}
+
+/* ---- JSON ---- */
+
+/* Returns the text that it has read. */
+static marked_text read_json(call_block *self, written_text written) {
+    size_t start = self->at;
+    self->at += json_extent_read(&self->extent, marked_slice(written.text, start, written.text.size));
+    return marked_slice(written.text, start, self->at);
+}
+
+static block_status unless_closed(const call_block *self, written_text written) {
+    return self->extent.is_broken || written.is_whole ? BLOCK_MALFORMED : BLOCK_WAITS;
+}
+
+static block_status read_arguments(call_block *self, written_text written) {
+    if (self->extent.depth == 0) {
+        bool starved;
+        markup_cursor cursor = markup_at(written, self->at, &starved);
+        if (!markup_take(&cursor, "{"))
+            return starved ? BLOCK_WAITS : BLOCK_MALFORMED;
+        self->at = self->arguments_start = cursor.at - 1;
+    }
+    marked_text news = read_json(self, written);
+    calls_append(self->calls, marked_slice(news, 0, news.size - self->extent.is_closed));
+    if (!self->extent.is_closed)
+        return unless_closed(self, written);
+    if (!calls_check_object(self->calls, marked_slice(written.text, self->arguments_start, self->at)))
+        return BLOCK_MALFORMED;
+    self->extent = (json_extent){.depth = 1};
+    return go_to(self, self->syntax->is_object ? AT_OBJECT : AT_TAIL, self->at);
+}
+
+/* For a call whose name comes last, or whose arguments are missing or are a string that holds their JSON. */
+static bool begin_from_object(call_block *self, marked_text object) {
+    scanner scan = {object.bytes, object.bytes + object.size, false};
+    byte_buffer key_storage = {0}, name_storage = {0}, quoted = {0};
+    marked_text name = marked_trusted(""), arguments = marked_trusted("{}");
+    for (size_t i = 0; scan_item(&scan, "{}", i); i++) {
+        marked_text key = scan_key(&scan, &key_storage);
+        bool is_arguments = marked_is(key, "arguments") || marked_is(key, "parameters");
+        if (marked_is(key, "name")) {
+            name = unicode_trim(scan_text(&scan, &name_storage));
+        } else if (is_arguments && scan_peek(&scan) == '"') {
+            arguments = unicode_trim(scan_text(&scan, &quoted));
+        } else {
+            const char *start = scan.at;
+            scan_skip(&scan);
+            if (is_arguments)
+                arguments = unicode_trim((marked_text){start, NULL, (size_t)(scan.at - start)});
+        }
+    }
+    bool ok = !scan.broken && markup_is_name(name) && calls_check_object(self->calls, arguments) &&
+              (!self->needs_offer || json_object_getn(self->tools, name.bytes, name.size));
+    if (ok) {
+        begin_call(self, name, marked_trusted(""));
+        calls_append(self->calls, marked_slice(arguments, 0, arguments.size - 1));
+    }
+    self->calls->held.failed |= key_storage.failed || name_storage.failed || quoted.failed;
+    buffer_free(&key_storage);
+    buffer_free(&name_storage);
+    buffer_free(&quoted);
+    return ok;
+}
+
+static block_status read_object(call_block *self, written_text written) {
+    read_json(self, written);
+    if (!self->extent.is_closed)
+        return unless_closed(self, written);
+    marked_text object = marked_slice(written.text, self->call_start, self->at);
+    bool ok = calls_check_object(self->calls, object) && (self->has_begun || begin_from_object(self, object));
+    return ok ? go_to(self, AT_NEXT, self->at) : BLOCK_MALFORMED;
+}
+
+/* ---- A call's end ---- */
+
+static block_status read_tail(call_block *self, written_text written) {
+    bool starved;
+    markup_cursor cursor = markup_at(written, self->at, &starved);
+    bool ok = !*self->form->tail || block_take_tail(self, &cursor);
+    return starved ? BLOCK_WAITS : ok ? go_to(self, AT_NEXT, cursor.at) : BLOCK_MALFORMED;
+}
+
+static bool take_separator(const call_block *self, markup_cursor *cursor) {
+    if (self->in_list)
+        return markup_take(cursor, ",");
+    if (self->syntax->is_unmarked && markup_sees(*cursor, ";{"))
+        return markup_take(cursor, ";");
+    return markup_sees(*cursor, self->syntax->bare);
+}
+
+/* A block may lack its closing marker where the reply ends or other markup follows, but not before prose. */
+static bool take_close(const call_block *self, markup_cursor *cursor) {
+    if (self->in_list && !markup_take(cursor, "]"))
+        return markup_sees_end(*cursor);
+    return !*self->syntax->close || markup_take(cursor, self->syntax->close) || self->is_bare ||
+           markup_sees(*cursor, "<") || markup_sees_end(*cursor);
+}
+
+static block_status read_next(call_block *self, written_text written) {
+    bool starved;
+    markup_cursor cursor = markup_at(written, self->at, &starved);
+    bool has_another = take_separator(self, &cursor), ok = has_another || take_close(self, &cursor);
+    if (starved || !ok)
+        return starved ? BLOCK_WAITS : BLOCK_MALFORMED;
+    calls_end(self->calls);
+    self->has_begun = false;
+    if (!has_another || self->calls->mode == SLUICE_CALLS_STREAMED) {
+        calls_deliver(self->calls);
+        self->rest = cursor.at;
+    }
+    go_to(self, AT_HEAD, cursor.at);
+    return has_another ? BLOCK_GOES_ON : BLOCK_ENDED;
+}
+
+block_status block_read(call_block *self, written_text written) {
+    static block_status (*const readers[])(call_block *, written_text) = {
+        [AT_HEAD] = read_head,    [AT_ARGUMENTS] = read_arguments, [AT_OBJECT] = read_object,
+        [AT_TAG] = tags_read_tag, [AT_VALUE] = tags_read_value,    [AT_TAIL] = read_tail,
+        [AT_NEXT] = read_next,
+    };
+    block_status status = BLOCK_GOES_ON;
+    while (status == BLOCK_GOES_ON)
+        status = readers[self->place](self, written);
+    calls_stream(self->calls);
+    if (status == BLOCK_MALFORMED)
+        calls_drop(self->calls);
+    return status;
+}
+
+void block_free(call_block *self) {
+    json_decref(self->keys);
+    self->keys = NULL;
+}
