@@ -5,66 +5,26 @@
 #include "base/text_file.h"
 #include "runtime/text/text.h"
 
-static bool render(const chat_template *self, const sluice_chat *chat, json_t *special_tokens,
-                   marked_buffer *prompt, allowance *memory, sluice_error *error) {
-    uint64_t left = allowance_left(memory);
-    json_t *variables = conversation_variables(chat, self->style, special_tokens, memory, error);
-    uint64_t tree_bytes = left - allowance_left(memory);
-    bool ok = variables && jinja_render(self->jinja, variables, conversation_trusts, prompt, memory, error);
-    json_decref(variables);
-    allowance_give(memory, tree_bytes);
-    return ok;
-}
-
-/* Finds the form in which the template wants tool calls, by rendering a sample call in each until it appears
- * in the prompt. */
-static bool find_call_style(chat_template *self, json_t *special_tokens, allowance *memory,
-                            sluice_error *error) {
-    static const sluice_chat probe = {
-        .messages = "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"tool_calls\": "
-                    "[{\"id\": \"call00001\", \"function\": {\"name\": \"f\", \"arguments\": {\"probe_key\": "
-                    "1}}}]}]"};
-    for (int way = 0; way < 4; way++) {
-        self->style.string_arguments = way & 1;
-        self->style.null_beside_calls = way & 2;
-        marked_buffer prompt = {0};
-        allowance trial = {.limit = allowance_left(memory)};
-        bool rendered = render(self, &probe, special_tokens, &prompt, &trial, error);
-        bool shows = rendered && strstr(buffer_text(&prompt.bytes), "probe_key");
-        marked_free(&prompt);
-        memory->exceeded |= trial.exceeded;
-        if (shows || (!rendered && error->status == SLUICE_E_MEMORY))
-            return shows;
-        if (!rendered && error->status == SLUICE_E_LIMIT)
-            break;
-    }
-    self->style.string_arguments = self->style.null_beside_calls = false;
+static bool prepare(chat_template *self, json_t *special_tokens, allowance *memory, sluice_error *error) {
+    const char *source = buffer_text(&self->source);
+    self->jinja = jinja_compile(source, self->source.size, memory, error);
+    if (!self->jinja || !style_find(&self->style, source, self->jinja, special_tokens, memory, error))
+        return false;
+    self->calls = self->style.calls;
+    self->has_channels = self->style.has_channels;
     return true;
-}
-
-static bool prepare(chat_template *self, const byte_buffer *source, json_t *special_tokens, allowance *memory,
-                    sluice_error *error) {
-    const char *words = buffer_text(source);
-    self->jinja = jinja_compile(words, source->size, memory, error);
-    self->style.knows_developer = strstr(words, "'developer'") || strstr(words, "\"developer\"");
-    self->style.wants_thinking = self->has_channels = strstr(words, "<|channel|>");
-    self->calls = call_syntax_of(words);
-    return self->jinja && find_call_style(self, special_tokens, memory, error);
 }
 
 chat_template *chat_template_new(marked_text source, json_t *special_tokens, allowance *memory,
                                  sluice_error *error) {
     uint64_t before = memory->used, decoded_bytes = source.size + source.size / 2;
-    byte_buffer decoded = {0};
     memory->exceeded = false;
     chat_template *self = calloc(1, sizeof *self);
-    bool ok = (self || fail_memory(error)) && allowance_take(memory, decoded_bytes, error) &&
-              text_decode(source.bytes, source.size, "the chat template", &decoded, error) &&
-              prepare(self, &decoded, special_tokens, memory, error);
-    buffer_free(&decoded);
-    memory->used = ok ? memory->used - decoded_bytes : before;
-    if (ok)
+    if ((self || fail_memory(error)) && allowance_take(memory, decoded_bytes, error) &&
+        text_decode(source.bytes, source.size, "the chat template", &self->source, error) &&
+        prepare(self, special_tokens, memory, error))
         return self;
+    memory->used = before;
     if (memory->exceeded)
         error_prefix(error, "the chat template");
     chat_template_free(self);
@@ -72,8 +32,10 @@ chat_template *chat_template_new(marked_text source, json_t *special_tokens, all
 }
 
 void chat_template_free(chat_template *self) {
-    if (self)
-        jinja_free(self->jinja);
+    if (!self)
+        return;
+    jinja_free(self->jinja);
+    buffer_free(&self->source);
     free(self);
 }
 
@@ -119,10 +81,17 @@ const chat_template *chat_template_for(const sluice_text *text, const sluice_cha
                    error);
 }
 
+bool chat_render_continued(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
+                           size_t *continued, allowance *memory, sluice_error *error) {
+    const chat_template *template = chat_template_for(text, chat, *memory, error);
+    return template && conversation_render(chat, &template->style, template->jinja, text->special_tokens,
+                                           prompt, continued, memory, error);
+}
+
 bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, allowance *memory,
                  sluice_error *error) {
-    const chat_template *template = chat_template_for(text, chat, *memory, error);
-    return template && render(template, chat, text->special_tokens, prompt, memory, error);
+    size_t continued;
+    return chat_render_continued(text, chat, prompt, &continued, memory, error);
 }
 
 bool sluice_chat_render(const sluice_text *text, const sluice_chat *chat, char **prompt, size_t *size,

@@ -8,8 +8,9 @@
 #include "sluice/text.h"
 
 typedef struct {
+    byte_buffer source;
     jinja_template *jinja;
-    conversation_style style;
+    chat_style style;
     const call_syntax *calls; /* the tool call syntax that the template uses, or NULL */
     bool has_channels;        /* replies use gpt-oss's channels */
 } chat_template;
@@ -26,5 +27,8 @@ const chat_template *chat_template_for(const sluice_text *text, const sluice_cha
 /* Appends the prompt, which stays taken from `memory`. */
 bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, allowance *memory,
                  sluice_error *error);
+/* Also counts the bytes at the prompt's end that are the text of a continued message. */
+bool chat_render_continued(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
+                           size_t *continued, allowance *memory, sluice_error *error);
 
 #endif

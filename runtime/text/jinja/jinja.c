@@ -48,7 +48,22 @@ typedef struct {
     marked_text output;
 } rendering;
 
+static value import_quoting_string(context *run, const char *bytes, size_t size, bool trusted) {
+    builder text = {.context = run};
+    builder_reserve(&text, size);
+    bool is_quoted = false;
+    for (size_t at = 0; at < size; is_quoted = !is_quoted) {
+        const char *quote = memchr(bytes + at, JINJA_QUOTE, size - at);
+        size_t end = quote ? (size_t)(quote - bytes) : size;
+        builder_add_as(&text, bytes + at, end - at, is_quoted || !trusted);
+        at = end + 1;
+    }
+    return string_value(builder_text(&text));
+}
+
 static value import_string(context *run, const char *bytes, size_t size, bool trusted) {
+    if (memchr(bytes, JINJA_QUOTE, size))
+        return import_quoting_string(run, bytes, size, trusted);
     char *marks = trusted ? NULL : memset(context_allocate(run, size, 1), 1, size);
     return string_value((marked_text){bytes, marks, size});
 }

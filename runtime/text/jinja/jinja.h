@@ -16,6 +16,10 @@ void jinja_free(jinja_template *self);
 /* Whether the string under a key of an object is trusted. The variables themselves are at depth 0. */
 typedef bool (*jinja_trust)(const json_t *object, const char *key, size_t depth);
 
+/* In a string, the text between two of these is untrusted, whatever the rest is. They do not reach the
+ * template. No UTF-8 holds this byte, so parsed JSON cannot forge one. */
+#define JINJA_QUOTE '\xFF'
+
 /* Appends the output, with the bytes that stem from any other string of `variables` marked. A template
  * that rejects its input, or trips over it, gives SLUICE_E_ARGUMENT. Only the output stays taken from
  * `memory`. */

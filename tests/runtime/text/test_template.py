@@ -1,4 +1,4 @@
-"""The template interpreter, and the adapting of conversations to it."""
+"""The template interpreter."""
 
 import json
 import time
@@ -65,50 +65,3 @@ def test_the_date_is_local(render, zone, hours):
 )
 def test_failures_say_where_and_why(run, template, status, words):
     assert words in run(template, status=status).stderr
-
-
-def call(arguments):
-    return {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
-
-
-def test_openai_messages_take_the_usual_form(render):
-    messages = [
-        {"role": "Developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
-        call('{"x": 1}'),
-        {"role": "assistant", "content": "c", "tool_calls": [], "refusal": None, "reasoning": "r"},
-    ]
-    assert json.loads(render("{{ messages | tojson }}", messages)) == [
-        {"role": "system", "content": "ab"},
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}, "type": "function"}],
-        },
-        {"role": "assistant", "content": "c", "reasoning": "r", "reasoning_content": "r"},
-    ]
-
-
-@pytest.mark.parametrize(("content", "expected"), [(None, "r"), ("c", "c")])
-def test_gpt_oss_never_gets_both_thinking_and_content_beside_a_call(render, content, expected):
-    message = call("{}") | {"content": content, "reasoning_content": "r"}
-    assert render("{# <|channel|> #}{{ messages[0].thinking ~ messages[0].content }}", [message]) == expected
-
-
-@pytest.mark.parametrize("arguments", [{"x": 0.1}, '{"x": 0.1}'])
-def test_a_template_that_wants_null_content_and_arguments_as_text_gets_them(render, arguments):
-    template = "{% for m in messages if m.content is none %}{{ '>' + m.tool_calls[0].function.arguments }}{% endfor %}"
-    assert render(template, [call(arguments) | {"content": ""}]) == '>{"x": 0.1}'
-
-
-@pytest.mark.parametrize(
-    ("messages", "words"),
-    [
-        ([], "no messages"),
-        (["hi"], 'message 1: it must be an object with a "role"'),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text is supported"),
-        ([{"role": "<|user|>", "content": "hi"}], "of one word"),
-        ([call("{")], "arguments"),
-    ],
-)
-def test_a_malformed_conversation_is_refused(run, messages, words):
-    assert words in run("x", messages, status=2).stderr

@@ -1,12 +1,17 @@
 """Chat templates against transformers, byte for byte and id for id."""
 
+import collections
 import copy
+import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from support import models
+from support.conversations import call as openai_call
+from support.conversations import calls, result, say, tool
 from support.templates import CASES, VARIABLES
 from support.text import chat, container_with
 
@@ -34,10 +39,6 @@ TOOLS = [
     },
     {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}},
 ]
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def call(name, **arguments):
@@ -111,25 +112,150 @@ def test_the_recorded_outputs_are_those_of_transformers():
         assert render(template, VARIABLES) == output
 
 
-def test_every_published_template(sluice, shared, tmp_path):
-    from jinja2 import TemplateError
-
+@pytest.fixture(scope="module")
+def published(sluice, shared, tmp_path_factory):
+    """Each published template's source, and a function that gives its prompt for a request."""
     tokenizer = (models.checkpoint("llama") / "tokenizer.json").read_bytes().decode()
-    model = container_with(
-        sluice, tmp_path, {"tokenizer.json": tokenizer, "tokenizer_config.json": json.dumps(SPECIALS)}
-    )
+    files = {"tokenizer.json": tokenizer, "tokenizer_config.json": json.dumps(SPECIALS)}
+    model = container_with(sluice, tmp_path_factory.mktemp("published"), files)
+
+    def prompt(path, request):
+        return json.loads(chat(sluice, model, request, "--template", path, "--text").stdout)
+
     paths = sorted((shared / "checkpoints" / "templates").glob("*.jinja"))
     assert paths
-    for path in paths:
+    return {path.name: (path.read_bytes().decode(), functools.partial(prompt, path)) for path in paths}
+
+
+def words_in(request):
+    """What a prompt must show of these requests: each message's last word, each call and each tool."""
+    words = [message["content"].split()[-1] for message in request["messages"] if message["content"]]
+    words += ["rich" for message in request["messages"] if "tool_calls" in message]
+    words += ["Forecasts."] * ("tools" in request)
+    return collections.Counter("☀" if "☀" in word else word for word in words)
+
+
+def is_whole(request, prompt):
+    """Templates drop what is said beside old calls on purpose."""
+    two_calls = any(len(message.get("tool_calls", [])) > 1 for message in request["messages"])
+    shown = all(prompt.count(word) >= count for word, count in words_in(request).items() if word != "Wait.")
+    return shown and (not two_calls or re.search(r"\bnow\b", prompt.partition("世界")[2]))
+
+
+def test_a_prompt_in_which_transformers_loses_nothing_is_the_same(published):
+    from jinja2 import TemplateError
+
+    compared = 0
+    for name, (source, prompt) in published.items():
         for request in CONVERSATIONS:
-            openai, flags = with_text_arguments(request), ("--template", path, "--text")
-            native = openai if path.name.startswith(("DeepSeek-V3", "DeepSeek-R1")) else request
+            if "reasoning_effort" in request and not knows_high(name):
+                continue
+            openai = with_text_arguments(request)
             try:
-                expected = render(path.read_bytes().decode(), native)
-            except TemplateError as error:
-                assert str(error) in chat(sluice, model, openai, *flags, status=2).stderr, path.name
+                expected = render(source, openai if name.startswith(("DeepSeek-V3", "DeepSeek-R1")) else request)
+            except TemplateError:
+                expected = ""
+            if is_whole(request, expected):
+                compared += 1
+                assert prompt(openai) == expected, name
             else:
-                assert json.loads(chat(sluice, model, openai, *flags).stdout) == expected, path.name
+                assert is_whole(request, prompt(openai)), name
+    assert compared > 0.8 * len(published) * len(CONVERSATIONS)
+
+
+def knows_high(name):
+    return not name.startswith(("Qwen3.8", "Kimi-K3"))
+
+
+# Whatever is written as ~word must reach the prompt.
+ASKED, OFFERED = say("user", "~asked"), {"tools": [tool("~offered")]}
+UNUSUAL = [
+    {"messages": [say("system", "~first"), say("developer", "~second"), ASKED]},
+    {"messages": [ASKED, say("developer", "~late"), say("assistant", "~said"), say("system", "~later")]},
+    {"messages": [say("developer", "~alone")]} | OFFERED,
+    {"messages": [say("assistant", "~hello"), say("assistant", "~again"), ASKED, say("user", "~more")]} | OFFERED,
+    {"messages": [say("system", None), {"role": "user"}, say("assistant", None), say("user", [{"text": "~part"}])]},
+    {"messages": [{"role": "user", "text": "~text"}, say("assistant", None, refusal="~refused"), ASKED]},
+    {"messages": [ASKED, calls(openai_call("a", '{"path": "~cut')), result("a", "~failed")]} | OFFERED,
+    {"messages": [ASKED, calls(openai_call(None, "[1]", "~named")), say("tool", [{"text": "~part"}])]},
+    {"messages": [calls(openai_call("a", '{"x": "~given"}')), result("a", {"x": "~object"}), ASKED]} | OFFERED,
+    {"messages": [ASKED, calls(openai_call("a")), result("a", [{"x": "~array"}]), result("z", "~extra")]} | OFFERED,
+    {"messages": [ASKED, calls(openai_call("a", name="~unanswered")), say("user", "~interrupted")]} | OFFERED,
+    {"messages": [ASKED, result("a", "~stray"), say("assistant", "~said"), say("function", "~old", name="f")]},
+    {"messages": [ASKED, say("assistant", None, function_call={"name": "~old"}), say("function", "~r", name="f")]},
+    {
+        "messages": [
+            say("system", "~first"),
+            ASKED,
+            calls(openai_call("a", '{"x": "~one"}'), openai_call("b", '{"x": "~two"}'), content="~beside"),
+            result("b", "~second"),
+            result("a", "~earlier"),
+        ]
+    }
+    | OFFERED,
+    {
+        "messages": [ASKED],
+        "tools": [
+            tool("~nulls", description=None, parameters=None, strict=None),
+            tool("~empty", parameters={"type": "object"}),
+            tool("f", parameters={"type": "object", "properties": {"~n": {"enum": [1, 2], "default": 1}, "x": {}}}),
+            tool("g", parameters={"properties": {"~m": {"oneOf": [{"type": "null"}], "default": None}, "x": True}}),
+        ],
+    },
+]
+
+
+def test_whatever_openai_accepts_reaches_every_published_template(published):
+    for name, (_, prompt) in published.items():
+        for request in UNUSUAL:
+            text = prompt(request)
+            assert not [word for word in re.findall(r"~\w+", json.dumps(request)) if word not in text], (name, text)
+
+
+@pytest.mark.parametrize("begun", ['{"name": "', " Well, \n", "<think>\nSo.\n</think>\n\nThé"])
+def test_a_message_is_continued_as_in_transformers(published, begun):
+    request = {"messages": [USER, say("assistant", begun)], "continue_final_message": True}
+    for name, (source, prompt) in published.items():
+        try:
+            expected = render(source, request | {"add_generation_prompt": False})
+        except ValueError:  # it gives up where a template takes the reasoning out
+            assert begun.endswith("Thé") and prompt(request).endswith("Thé"), name
+        else:
+            assert prompt(request) == expected, name
+
+
+OFF = {"enable_thinking": False, "thinking": False}
+# For none, minimal, low, medium, high, xhigh and max. A dash is a level that the template has no word for.
+EFFORTS = {
+    "gpt-oss-20b": "low low low medium high high high",
+    "GLM-5.2": "off high high high high max max",
+    "GLM-5.3": "low low low high high max max",
+    "Qwen3.6-35B-A3B": "off - - - - - -",
+    "Qwen3.8-27B": "off low low medium xhigh xhigh xhigh",
+    "DeepSeek-V4-Flash-0731.unverified": "off - - - high max max",
+    "DeepSeek-V4.1-Flash": "off low low medium high max max",
+    "Kimi-K3.unverified": "off low low high high max max",
+    "gemma-4-31B-it": "off - - - - - -",
+}
+
+
+@pytest.mark.parametrize("name", EFFORTS)
+def test_efforts(published, name):
+    source, prompt = published[f"{name}.jinja"]
+    variable = "thinking_effort" if name.startswith("Kimi") else "reasoning_effort"
+    levels = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+    for asked, meant in zip(levels, EFFORTS[name].split(), strict=True):
+        own = OFF if meant == "off" else {"enable_thinking": True} | ({} if meant == "-" else {variable: meant})
+        assert prompt({"messages": [USER], "reasoning_effort": asked}) == render(source, {"messages": [USER]} | own)
+
+
+def test_kimi_is_given_the_ids_that_it_writes(published):
+    source, prompt = published["Kimi-K2-Instruct.unverified.jinja"]
+
+    def loop(id):
+        return {"messages": [USER, *[calls(openai_call(id, {}, "save")), result(id, "Saved.")] * 2]}
+
+    assert prompt(loop("call_1de8")) == render(source, loop("functions.save:0"))
 
 
 @pytest.mark.parametrize(
@@ -147,4 +273,7 @@ def test_real_models_get_the_ids_of_transformers(sluice, tmp_path, repository):
     for request in CONVERSATIONS:
         messages, settings = split(request)
         expected = tokenizer.apply_chat_template(messages, return_dict=False, **settings)
-        assert json.loads(chat(sluice, model, request).stdout) == expected
+        if is_whole(request, tokenizer.decode(expected)):
+            assert json.loads(chat(sluice, model, request).stdout) == expected
+        else:
+            assert "tools" in request

@@ -1,0 +1,33 @@
+/* How hard to think. */
+#include "runtime/text/adapt/adapter.h"
+
+/* Qwen and GLM read the first switch, DeepSeek, Granite and Kimi the second, and MiniMax the third. */
+static bool switch_thinking(adapter *self, json_t *variables, bool is_on) {
+    if (json_member(variables, "enable_thinking") || json_member(variables, "thinking") ||
+        json_member(variables, "thinking_mode"))
+        return true;
+    return adapter_put(self, variables, "enable_thinking", json_boolean(is_on)) &&
+           adapter_put(self, variables, "thinking", json_boolean(is_on)) &&
+           (!style_names(self->style, "disabled") ||
+            adapter_put(self, variables, "thinking_mode",
+                        adapter_word(self, is_on ? "enabled" : "disabled")));
+}
+
+bool adapt_effort(adapter *self, json_t *variables) {
+    if (!self->style->effort_variable)
+        return true;
+    const json_t *given = json_object_get(variables, "reasoning_effort");
+    size_t level = json_is_string(given) ? 0 : EFFORT_LEVELS;
+    while (level < EFFORT_LEVELS &&
+           !string_equal_ignoring_case(json_string_value(given), EFFORT_NAMES[level]))
+        level++;
+    if (level < EFFORT_LEVELS || json_is_null(given))
+        json_object_del(variables, "reasoning_effort");
+    if (level == EFFORT_LEVELS) /* The template may have levels of its own, such as numbers. */
+        return true;
+    const char *variable = self->style->effort_variable, *name = self->style->efforts[level];
+    name = name || level == 0 ? name : EFFORT_NAMES[level];
+    return switch_thinking(self, variables, level > 0) &&
+           (!name || json_member(variables, variable) ||
+            adapter_put(self, variables, variable, adapter_word(self, name)));
+}
