@@ -70,7 +70,7 @@ static const sample SAMPLES[] = {
     {DROPS_CALL_IDS, USER "," CALLS("", CALL("call000@1", "")), .unless = DROPS_CALLS},
 
     {DROPS_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("\"@1\"")},
-    {DROPS_STRAY_RESULTS, USER "," ASSISTANT "," NAMED_RESULT("\"@1\""), .unless = DROPS_RESULTS},
+    {DROPS_STRAY_RESULTS, USER "," ASSISTANT "," RESULT("\"content\": \"@1\""), .unless = DROPS_RESULTS},
     {DROPS_OBJECT_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("{\"x\": \"@1\"}")},
     {DROPS_ARRAY_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("[{\"x\": \"@1\"}]")},
     {NEEDS_RESULT_NAMES, USER "," ONE_CALL("") "," RESULT("\"content\": \"@1\""), .unless = DROPS_RESULTS},

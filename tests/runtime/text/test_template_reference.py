@@ -75,7 +75,7 @@ CONVERSATIONS = [
             USER,
             say("assistant", "Wait.", tool_calls=[WEATHER, call("now")]),
             RESULT,
-            RESULT,
+            RESULT | {"tool_call_id": "call_now"},
             say("assistant", "Sunny."),
             USER,
         ],
@@ -127,19 +127,14 @@ def published(sluice, shared, tmp_path_factory):
     return {path.name: (path.read_bytes().decode(), functools.partial(prompt, path)) for path in paths}
 
 
-def words_in(request):
-    """What a prompt must show of these requests: each message's last word, each call and each tool."""
-    words = [message["content"].split()[-1] for message in request["messages"] if message["content"]]
-    words += ["rich" for message in request["messages"] if "tool_calls" in message]
-    words += ["Forecasts."] * ("tools" in request)
-    return collections.Counter("☀" if "☀" in word else word for word in words)
-
-
 def is_whole(request, prompt):
-    """Templates drop what is said beside old calls on purpose."""
-    two_calls = any(len(message.get("tool_calls", [])) > 1 for message in request["messages"])
-    shown = all(prompt.count(word) >= count for word, count in words_in(request).items() if word != "Wait.")
-    return shown and (not two_calls or re.search(r"\bnow\b", prompt.partition("世界")[2]))
+    """Whether it has each message's last word, the tools and each call. Text beside old calls may go on purpose."""
+    said = [message["content"] for message in request["messages"] if "tool_calls" not in message]
+    words = collections.Counter("☀" if "☀" in text else text.split()[-1] for text in said)
+    words["Forecasts."] = "tools" in request
+    called = [each["function"]["name"] for message in request["messages"] for each in message.get("tool_calls", [])]
+    after_user = prompt.partition("世界")[2]
+    return all(prompt.count(word) >= count for word, count in words.items()) and all(f in after_user for f in called)
 
 
 def test_a_prompt_in_which_transformers_loses_nothing_is_the_same(published):
@@ -155,6 +150,10 @@ def test_a_prompt_in_which_transformers_loses_nothing_is_the_same(published):
                 expected = render(source, openai if name.startswith(("DeepSeek-V3", "DeepSeek-R1")) else request)
             except TemplateError:
                 expected = ""
+            if name.startswith("Kimi-K2"):
+                expected = expected.replace("call_weather", "functions.weather:0").replace(
+                    "call_now", "functions.now:1"
+                )
             if is_whole(request, expected):
                 compared += 1
                 assert prompt(openai) == expected, name
@@ -273,7 +272,7 @@ def test_real_models_get_the_ids_of_transformers(sluice, tmp_path, repository):
     for request in CONVERSATIONS:
         messages, settings = split(request)
         expected = tokenizer.apply_chat_template(messages, return_dict=False, **settings)
-        if is_whole(request, tokenizer.decode(expected)):
+        if is_whole(request, tokenizer.apply_chat_template(messages, tokenize=False, **settings)):
             assert json.loads(chat(sluice, model, request).stdout) == expected
         else:
             assert "tools" in request
