@@ -21,6 +21,7 @@ WORDS_FROM = {
     "config": "convert/family",
     "description": "container",
     "hub": "convert/source",
+    "reply": "runtime/text/reply",
     "request": "runtime/text/reply",
     "safetensors": "convert/source",
     "template": "runtime/text/jinja",

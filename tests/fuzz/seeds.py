@@ -6,6 +6,7 @@ import struct
 
 from support import composed, models, packings, reciter, slab_reader, templates, text
 from support.checkpoints import Stored, read_raw, read_tensors, write_checkpoint, write_safetensors
+from support.syntaxes import SYNTAXES
 
 TOKENIZERS = models.MODELS.parent / "tokenizers"
 MODERATE_WEIGHTS = bytes([0x11, 0x3C, 0x25, 0xBB, 0x39, 0x3A, 0x07, 0x3D, 0x31, 0xB9, 0x1A, 0x3B])
@@ -182,6 +183,18 @@ def request(sluice, folder):
         yield join(body | (streamed if index % 2 else options), reply, "{#" + reply + "#}" + reciter.TEMPLATE)
     for prompt in ("Once", [1, 2], ["a"]):
         yield join({"prompt": prompt, "logprobs": 2, "echo": False} | common, "upon", reciter.TEMPLATE)
+
+
+def reply(sluice, folder):
+    properties = {"s": {"$ref": "#/$defs/a~1b"}, "l": {"type": "array"}, "m": {"anyOf": [{"enum": ["a", 1, None]}]}}
+    tools = [{"name": "f", "parameters": {"properties": properties, "$defs": {"a/b": {"type": "string"}}}}]
+    for syntax in SYNTAXES.values():
+        template = "{#" + syntax.hallmark + "#}{{ tools }}{{ messages }}"
+        call = syntax.call("f", {"s": "é\n" + syntax.close, "l": [1, "two", {"three": None}], "m": 1}) + syntax.close
+        yield join(
+            syntax.think[0] + "Hm.\n" + syntax.open + call + syntax.think[1] + call + " So.", template, tools, "o."
+        )
+        yield join('["a"] ' + syntax.open + syntax.call("f", {"s": syntax.open + call}), template, tools)
 
 
 def hub(sluice, folder):
