@@ -29,8 +29,8 @@ $(BUILD)/runtime/kernels/%.o $(BUILD)/convert/quantize/%.o: override CFLAGS += -
 
 FUZZ_PROGRAMS := $(addprefix $(BUILD)/fuzz_,$(TARGETS))
 FUZZ_SUPPORT := $(call objects,tests/fuzz/harness.c tests/fuzz/mutate.c tests/support/test.c)
-REQUEST_OBJECTS := $(call objects,$(addprefix tools/,server/request.c server/answer.c server/choice.c \
-                     server/events.c flags.c prompt.c model.c speed.c template.c text.c) $(wildcard tools/cli/*.c))
+REQUEST_OBJECTS := $(call objects,$(addprefix tools/,server/choice.c server/events.c flags.c prompt.c model.c \
+                     speed.c template.c text.c) $(wildcard tools/cli/*.c tools/server/api/*.c))
 TEST_OBJECTS += $(call objects,$(wildcard tests/fuzz/*.c))
 
 # Wide vectors take longer to compile than all the rest, so narrower code answers to their names.

@@ -1,4 +1,4 @@
-/* sluice serve: the OpenAI-compatible server of server/. */
+/* sluice serve: the server of server/. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,6 +6,7 @@
 #include "base/utf8.h"
 #include "tools/model.h"
 #include "tools/server/ledger.h"
+#include "tools/server/notes.h"
 #include "tools/server/queue.h"
 #include "tools/text.h"
 
@@ -25,7 +26,8 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, server.port, 0, 65535), "--port N", "0 takes any free port (default: 8080)"},
     {CLI_FIELD(settings, server.host), "--host ADDRESS",
      "where to listen; 0.0.0.0 lets other machines in (default: 127.0.0.1)"},
-    {CLI_FIELD(settings, server.api_key), "--api-key KEY", "clients must send it as a bearer token"},
+    {CLI_FIELD(settings, server.api_key), "--api-key KEY",
+     "clients must send it as a bearer token, or in x-api-key"},
     {CLI_FIELD(settings, server.name), "--name NAME", "the model's name in the API (default: the file's)"},
     {CLI_FIELD(settings, server.hosts), "--allow-host NAME",
      "another name by which clients reach this machine; may be repeated"},
@@ -35,6 +37,8 @@ static const cli_option options[] = {
      "the most replies to write at once (default: as many as --ram allows, up to 64)"},
     {CLI_RANGE(settings, server.queue, 0, MAX_QUEUE), "--queue N",
      "requests to accept beyond --parallel, or beyond one if only --queue is given (default: 32)"},
+    {CLI_RANGE(settings, server.max_tokens, 1, UINT32_MAX), "--max-tokens N",
+     "the longest reply, whatever a request asks for (default: the room left in the context)"},
     {CLI_RANGE(settings, server.max_body, KIB, GIB), "--max-body SIZE", "the largest request (default: 2M)"},
     {CLI_RANGE(settings, server.timeout, 2, 86400), "--timeout SECONDS",
      "how long a client may take to send a request, or pause in reading (default: 30)"},
@@ -111,10 +115,13 @@ static bool serve(const void *parsed, sluice_error *error) {
     bool ok = text_open(&input, given->path, &given->server.template, &given->model, error) &&
               name_model(given, &name, error);
     server_flags flags = with_limits(given->server);
+    note_log noted = {0};
+    sluice_monitor notes = note_log_monitor(&noted);
     server owner = {
         .flags = &flags,
         .name = buffer_text(&name),
         .text = input.text,
+        .notes = &notes,
         .started = os_unix_time(),
         .queue = queue_new(flags.accepted),
     };
@@ -130,10 +137,11 @@ static bool serve(const void *parsed, sluice_error *error) {
 
 const cli_command serve_command = {
     .name = "serve",
-    .summary = "Serve OpenAI's API, and a chat page",
+    .summary = "Serve OpenAI's and Anthropic's APIs, and a chat page",
     .details =
-        "Answers /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics, and has a page "
-        "at /. The sampling options are defaults that a request may override. Ctrl-C stops it.",
+        "Answers /v1/chat/completions, /v1/responses, /v1/messages, /v1/completions, /v1/models, /tokenize, "
+        "/health and /metrics, and has a page at /. The sampling options are defaults that a request may "
+        "override. Ctrl-C stops it.",
     .examples = "sluice serve model.slab\n"
                 "sluice serve model.slab --host 0.0.0.0 --port 8000 --api-key secret --ram 24G\n",
     .options = CLI_TABLE(options),

@@ -49,7 +49,7 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 REFUSED = [
     (CHAT, b"{", HEADERS),
     (CHAT, {"messages": user("Hello"), "temperature": 9}, HEADERS),
-    (CHAT, {"messages": user("Hello"), "no_such_parameter": 1}, HEADERS),
+    (CHAT, {"messages": user("Hello"), "best_of": 2}, HEADERS),
     (TEXT, {"prompt": "~" * 300}, HEADERS),
     (TEXT, {"prompt": "~" * 70000}, HEADERS),
     (TEXT, None, HEADERS),

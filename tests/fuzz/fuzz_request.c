@@ -3,12 +3,15 @@
 #include "base/json.h"
 #include "base/utf8.h"
 #include "tests/fuzz/harness.h"
-#include "tools/server/answer.h"
+#include "tools/server/api/answer.h"
 
 enum { BODY, REPLY, TEMPLATE };
 
 static const server_flags flags = {.max_body = MIB, .sampling = SAMPLING_FLAGS_UNSET};
 static const sluice_model_info info = {.vocabulary = 300, .context = 2048};
+
+static const dialect *const dialects[] = {&chat_dialect,     &text_dialect,     &responses_dialect,
+                                          &messages_dialect, &tokenize_dialect, &detokenize_dialect};
 
 static void check_json(const char *text, size_t size) {
     json_t *parsed = json_loadb(text, size, JSON_ALLOW_NUL, NULL);
@@ -17,18 +20,26 @@ static void check_json(const char *text, size_t size) {
     json_decref(parsed);
 }
 
+/* Each is "data: JSON", with a name or a comment before it or not. */
 static void check_events(const char *events) {
     static const char opening[] = "data: ";
-    for (const char *end; strcmp(events, "data: [DONE]\n\n") != 0; events = end + 2) {
-        assert_true(string_starts_with(events, opening) && (end = strstr(events, "\n\n")));
-        check_json(events + strlen(opening), end - events - strlen(opening));
+    assert_true(string_ends_with(events, "\n\n"));
+    for (const char *end; *events && strcmp(events, "data: [DONE]\n\n") != 0; events = end + 1) {
+        end = strchr(events, '\n');
+        if (string_starts_with(events, opening))
+            check_json(events + strlen(opening), end - events - strlen(opening));
+        else
+            assert_true(events == end || events[0] == ':' || string_starts_with(events, "event: "));
     }
 }
 
-/* A token for each character. */
+/* A token for each character. A script of an odd length ends at a limit. */
 static bool recite(choice *speaker, const byte_buffer *script, sluice_outcome *usage, sluice_error *error) {
     const sluice_sampling *sampling = &speaker->request->sampling;
     sluice_logprobs chances = {.chosen = -1, .top_count = sampling->top_logprobs};
+    for (size_t i = 0; speaker->request->scores_prompt && i < speaker->prompt->count; i++)
+        if (!choice_add_prompt_token(speaker, speaker->prompt->ids[i], i ? &chances : NULL, error))
+            return false;
     for (size_t at = 0; at < script->size && !choice_is_complete(speaker);) {
         sluice_token token = {.id = (int32_t)(usage->count++ % info.vocabulary),
                               .text = script->data + at,
@@ -37,7 +48,7 @@ static bool recite(choice *speaker, const byte_buffer *script, sluice_outcome *u
         if (!choice_add(speaker, &token, error))
             return false;
     }
-    return choice_finish(speaker, SLUICE_FINISH_STOP_ID, error);
+    return choice_finish(speaker, script->size % 2 ? SLUICE_FINISH_LENGTH : SLUICE_FINISH_STOP_ID, error);
 }
 
 /* Only the first two choices say anything. False if the template refuses the chat. */
@@ -54,8 +65,14 @@ static bool write_answer(const server *owner, const completion_request *request,
             assert_ok(recite(&speaker, script, &usage, error), error);
         choice_close(&speaker);
     }
+    if (ok) {
+        answer_begin(reply, out);
+        answer_keep_alive(reply, 0, 1, out);
+    }
     for (reply_event event; ok && event_read(&reader, &event);)
         answer_add(reply, &event, out);
+    if (ok && request->job.stream && script->size % 7 == 0)
+        answer_fail(reply, &(api_error){.cause = {SLUICE_E_DAMAGED, "a slab is damaged"}}, out);
     for (bool is_written = !ok; !is_written;)
         is_written = answer_finish(reply, &usage, (sluice_draft_stats){0}, out->size + 100, out);
     buffer_free(&reader.events);
@@ -63,20 +80,26 @@ static bool write_answer(const server *owner, const completion_request *request,
     return ok;
 }
 
-static void serve(const server *owner, endpoint kind, input_part body, const byte_buffer *script) {
+static void serve(const server *owner, const dialect *spoken, input_part body, const byte_buffer *script) {
     completion_request request;
     api_error error = {0};
+    allowance memory = {.limit = 256 * MIB};
     byte_buffer out = {0};
-    bool ok = request_parse(owner, kind, body.bytes, body.size, NULL, &request, &error) &&
-              write_answer(owner, &request, script, &out, &error.cause);
+    bool ok = request_parse(owner, spoken, body.bytes, body.size, &memory, &request, &error) &&
+              (!spoken->writer || write_answer(owner, &request, script, &out, &error.cause));
     if (!accepted(ok, &error.cause))
-        api_error_write(&error, &out);
-    assert_true(ok || api_error_status(&error) / 100 == 4);
-    if (ok && request.job.stream)
+        write_json(&out, spoken == &messages_dialect ? anthropic_error(&error) : openai_error(&error));
+    assert_true(ok || api_error_status(&error) / 100 == 4 || error.cause.status == SLUICE_E_MEMORY);
+    assert_false(out.failed);
+    if (ok && !spoken->writer)
+        check_json(request.document.data, request.document.size);
+    else if (ok && request.job.stream)
         check_events(buffer_text(&out));
     else
         check_json(out.data, out.size);
     buffer_free(&out);
+    request_drop_chat(&request, &memory);
+    assert_true(memory.used <= memory.limit); /* no more was given back than was taken */
     request_free(&request);
 }
 
@@ -87,12 +110,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         assert_ok(text = sluice_text_open(fixture_container("llama"), &error), &error);
     input_parts parts = parts_split(data, size);
     input_part template = parts.of[TEMPLATE];
+    sluice_text_limit_memory(text, UNLIMITED);
     if (template.bytes && sluice_text_set_template(text, template.bytes, template.size, &error)) {
         server owner = {.flags = &flags, .name = "model", .info = &info, .text = text};
         byte_buffer script = {0};
         utf8_append_repaired(&script, parts.of[REPLY].bytes, parts.of[REPLY].size);
-        serve(&owner, ENDPOINT_CHAT, parts.of[BODY], &script);
-        serve(&owner, ENDPOINT_TEXT, parts.of[BODY], &script);
+        for (size_t i = 0; i < COUNT_OF(dialects); i++)
+            serve(&owner, dialects[i], parts.of[BODY], &script);
         buffer_free(&script);
     }
     parts_free(&parts);

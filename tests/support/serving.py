@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def user(content):
@@ -52,6 +53,15 @@ class Server:
         *events, last = re.findall("^data: (.*)\n\n", response.text, re.MULTILINE)
         assert last == "[DONE]"
         return [json.loads(event) for event in events]
+
+    def events(self, path, body, **options):
+        """Of a stream whose events are named, without its pings."""
+        response = self.fetch(path, body | {"stream": True}, **options)
+        assert response.headers["Content-Type"] == "text/event-stream"
+        named = re.findall("^event: (.*)\ndata: (.*)\n\n", response.text, re.MULTILINE)
+        events = [json.loads(data) for _, data in named]
+        assert [name for name, _ in named] == [event["type"] for event in events]
+        return [event for event in events if event["type"] != "ping"]
 
     @contextlib.contextmanager
     def stalled(self, path, body):

@@ -23,8 +23,13 @@ static uint64_t logprob_bytes(const job_request *request) {
     return request->sampling.logprobs && !request->stream ? SCORED_TOKEN_BYTES : 0;
 }
 
+/* A stream that repeats it has three copies on their way at once. */
+static uint64_t text_bytes(const job_request *request, uint64_t size) {
+    return size * BYTES_PER_TEXT_BYTE * (request->repeats_text ? 3 : 1);
+}
+
 uint64_t choice_usual_bytes(const choice *reply, size_t tokens) {
-    return tokens * (logprob_bytes(reply->request) + (uint64_t)USUAL_TOKEN_TEXT * BYTES_PER_TEXT_BYTE) +
+    return tokens * (logprob_bytes(reply->request) + text_bytes(reply->request, USUAL_TOKEN_TEXT)) +
            (reply->request->scores_prompt ? reply->prompt->count * PROMPT_TOKEN_BYTES : 0);
 }
 
@@ -47,6 +52,7 @@ static void on_part(void *context, const sluice_reply_part *part) {
         return;
     if (part->kind == SLUICE_PART_TOOL_CALL) {
         reply->call_count++;
+        write_event(reply, (reply_event){.kind = EVENT_CALL_END});
         return;
     }
     bool is_start = part->kind == SLUICE_PART_CALL_START;
@@ -61,8 +67,8 @@ bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat
     uint32_t each = asked->choices / asked->prompt_count;
     reply->prompt = &asked->prompts[reply->index / each];
     reply->place = reply->index % each;
-    sluice_reply_options options = {SLUICE_CALLS_CHECKED, (const char *const *)asked->stop_strings,
-                                    asked->stop_string_count};
+    sluice_reply_options options = {asked->stream ? SLUICE_CALLS_STREAMED : SLUICE_CALLS_CHECKED,
+                                    (const char *const *)asked->stop_strings, asked->stop_string_count};
     reply->parser = sluice_reply_new_with(text, chat, &options, on_part, reply, error);
     return reply->parser != NULL;
 }
@@ -79,11 +85,13 @@ bool choice_add_prompt_token(choice *reply, int32_t id, const sluice_logprobs *l
 }
 
 bool choice_add(choice *reply, const sluice_token *token, sluice_error *error) {
-    reply->held_bytes += logprob_bytes(reply->request) + token->size * BYTES_PER_TEXT_BYTE;
+    reply->held_bytes += logprob_bytes(reply->request) + text_bytes(reply->request, token->size);
     if (!sluice_reply_feed(reply->parser, token->text, token->size, error))
         return false;
-    write_event(reply, (reply_event){EVENT_TOKEN, .id = token->id,
-                                     .logprobs = token->is_stop_id ? NULL : token->logprobs});
+    /* Evaluations ask for one new token and drop the last score, whichever token that is. */
+    bool is_listed = !token->is_stop_id || reply->request->scores_prompt;
+    write_event(reply,
+                (reply_event){EVENT_TOKEN, .id = token->id, .logprobs = is_listed ? token->logprobs : NULL});
     return !reply->events->failed || fail_memory(error);
 }
 

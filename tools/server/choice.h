@@ -14,6 +14,7 @@ typedef struct {
     uint32_t choices;    /* replies to write, as many for each prompt; a prompt's seeds count up */
     uint32_t max_tokens; /* of each; 0 for the room left */
     bool stream;         /* if false, the events are kept until the last has come */
+    bool repeats_text;   /* a stream keeps its text, and ends by sending it again */
     bool scores_prompt;  /* each choice begins with its prompt's tokens, which cannot be reused then */
     bool reads_only;     /* each choice ends with its prompt */
     bool single_tool_call, ignore_stop_ids;

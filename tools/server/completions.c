@@ -1,5 +1,4 @@
 /* A completion as its connection's thread sees it: parse, queue, and pass on what the model writes. */
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,20 +54,19 @@ static bool open_choices(const server *owner, completion *self, allowance *memor
         ok = choice_open(&self->work.choices[i], owner->text, chat.messages ? &chat : NULL, error) &&
              allowance_take(memory, CHOICE_BYTES + self->request.tools_bytes, error);
     }
-    return ok;
+    return ok && (self->reply = answer_new(owner, &self->request, error));
 }
 
 /* Leaves in `memory` what the job keeps. */
-static bool parse_within(exchange *call, endpoint kind, allowance *memory) {
+static bool parse_within(exchange *call, allowance *memory) {
     completion *self = call->completion;
     sluice_error *error = &call->error.cause;
     completion_clear(self);
     call->error = (api_error){0};
     bool ok = allowance_take(memory, JOB_BYTES, error) &&
-              request_parse(call->owner, kind, buffer_text(&call->body), call->body.size, memory,
+              request_parse(call->owner, call->dialect, buffer_text(&call->body), call->body.size, memory,
                             &self->request, &call->error) &&
-              open_choices(call->owner, self, memory, error) &&
-              (self->reply = answer_new(call->owner, &self->request, error));
+              (!call->dialect->writer || open_choices(call->owner, self, memory, error));
     request_drop_chat(&self->request, memory);
     return ok;
 }
@@ -91,7 +89,7 @@ static bool refuse_for_memory(exchange *call) {
 }
 
 /* Tries again in more memory for as long as it runs short and there is more. */
-static bool parse(exchange *call, endpoint kind) {
+static bool parse(exchange *call) {
     memory_ledger *ledger = call->owner->ledger;
     completion *self = call->completion;
     uint64_t wanted = LEAST_PARSING_BYTES + PARSING_BYTES_PER_BODY_BYTE * call->body.size;
@@ -99,7 +97,7 @@ static bool parse(exchange *call, endpoint kind) {
          wanted = self->charged) {
         self->charged += more;
         allowance memory = {.limit = self->charged};
-        bool ok = parse_within(call, kind, &memory);
+        bool ok = parse_within(call, &memory);
         if (self->charged > MIB)
             os_heap_trim();
         if (ok) {
@@ -112,12 +110,12 @@ static bool parse(exchange *call, endpoint kind) {
     return refuse_for_memory(call);
 }
 
-static bool prepare(exchange *call, endpoint kind) {
+static bool prepare(exchange *call) {
     call->completion = calloc(1, sizeof *call->completion);
     if (!call->completion)
         return fail_memory(&call->error.cause);
     os_mutex_lock(call->parsing);
-    bool ok = parse(call, kind);
+    bool ok = parse(call);
     if (!ok)
         completion_release(call);
     http_drop_body(call);
@@ -127,16 +125,8 @@ static bool prepare(exchange *call, endpoint kind) {
 
 /* ---- Replying ---- */
 
-/* What clients skip: a comment in a stream, and white space before a document. It keeps proxies from hanging
- * up during a long prefill. */
 static void add_keep_alive(completion *self) {
-    uint64_t done = self->work.prefill_done, total = self->work.prefill_total;
-    if (!self->request.job.stream)
-        buffer_append_byte(&self->unsent, ' ');
-    else if (done < total)
-        buffer_printf(&self->unsent, ": prefill %" PRIu64 "/%" PRIu64 "\n\n", done, total);
-    else
-        buffer_append_text(&self->unsent, ": waiting\n\n");
+    answer_keep_alive(self->reply, self->work.prefill_done, self->work.prefill_total, &self->unsent);
 }
 
 /* Waits a moment for events, and writes them until there is enough to send. False if the client has left. */
@@ -159,16 +149,17 @@ static bool has_all_events(const completion *self) {
     return self->work_done && self->reader.events.size == 0;
 }
 
-static void write_ending(completion *self) {
-    if (!self->work.failure.status) {
+static void write_ending(exchange *call) {
+    completion *self = call->completion;
+    api_error error = {.cause = self->work.failure};
+    self->all_written = true;
+    if (!error.cause.status)
         self->all_written =
             answer_finish(self->reply, &self->work.usage, self->work.drafts, MAX_BACKLOG, &self->unsent);
-        return;
-    }
-    buffer_append_text(&self->unsent, self->request.job.stream ? "data: " : "");
-    api_error_write(&(api_error){.cause = self->work.failure}, &self->unsent);
-    buffer_append_text(&self->unsent, "\n\n");
-    self->all_written = true;
+    else if (self->request.job.stream)
+        answer_fail(self->reply, &error, &self->unsent);
+    else
+        http_write_error(call, &error, &self->unsent);
 }
 
 static bool refill(exchange *call) {
@@ -177,7 +168,7 @@ static bool refill(exchange *call) {
     double quiet_since = os_seconds();
     while (self->unsent.size == 0 && !self->unsent.failed && !self->all_written) {
         if (has_all_events(self))
-            write_ending(self);
+            write_ending(call);
         else if (!take_events(call))
             return false;
         else if (!self->work_done && self->unsent.size == 0 &&
@@ -222,24 +213,21 @@ static bool send_whole(exchange *call) {
         return send_in_pieces(call, "application/json");
     if (self->work.failure.status)
         return http_send_error(call, &(api_error){.cause = self->work.failure});
-    write_ending(self);
+    write_ending(call);
     return self->all_written ? http_send_buffer(call, "application/json", &self->unsent)
                              : send_in_pieces(call, "application/json");
 }
 
-static bool complete(exchange *call, endpoint kind) {
-    if (!prepare(call, kind) || !queue_submit(call->owner->queue, &call->completion->work, &call->error))
+bool post_request(exchange *call) {
+    if (!prepare(call))
         return http_send_error(call, &call->error);
-    return call->completion->request.job.stream ? send_in_pieces(call, "text/event-stream")
-                                                : send_whole(call);
-}
-
-bool post_chat_completion(exchange *call) {
-    return complete(call, ENDPOINT_CHAT);
-}
-
-bool post_text_completion(exchange *call) {
-    return complete(call, ENDPOINT_TEXT);
+    completion *self = call->completion;
+    if (!self->reply)
+        return http_send_buffer(call, "application/json", &self->request.document);
+    if (!queue_submit(call->owner->queue, &self->work, &call->error))
+        return http_send_error(call, &call->error);
+    answer_begin(self->reply, &self->unsent);
+    return self->request.job.stream ? send_in_pieces(call, "text/event-stream") : send_whole(call);
 }
 
 void completion_release(exchange *call) {

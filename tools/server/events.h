@@ -11,6 +11,7 @@ typedef enum {
     EVENT_CONTENT,      /* the same */
     EVENT_CALL,      /* begins a call of the function `name`; `text` is the model's own id for it, or empty */
     EVENT_ARGUMENTS, /* a piece of the last call's arguments, in `text` */
+    EVENT_CALL_END,  /* that call has proved well-formed */
     EVENT_TOKEN,     /* `id`, after the events that it released */
     EVENT_END,       /* of this choice, for the reason `finish`; `text` is the stop string, or empty */
 } event_kind;
@@ -21,7 +22,7 @@ typedef struct {
     const char *text, *name;
     size_t size; /* of `text` */
     int32_t id;
-    const sluice_logprobs *logprobs; /* if they were asked for, and the token is no stop id */
+    const sluice_logprobs *logprobs; /* if they were asked for, and the token is no stop id or is scored */
     sluice_finish finish;
     bool has_broken_call; /* at the end: a streamed call broke off, so its arguments are not JSON */
 } reply_event;

@@ -66,13 +66,13 @@ static bool same_secret(const char *offered, const char *secret) {
     return difference == 0;
 }
 
-bool guard_key(const server *owner, const char *authorization, api_error *error) {
-    if (!owner->flags->api_key)
+bool guard_key(const server *owner, const char *authorization, const char *x_api_key, api_error *error) {
+    if (!owner->flags->api_key || (x_api_key && same_secret(x_api_key, owner->flags->api_key)))
         return true;
     char scheme[sizeof "Bearer "];
     snprintf(scheme, sizeof scheme, "%s", authorization ? authorization : "");
     return (authorization && string_equal_ignoring_case(scheme, "Bearer ") &&
             same_secret(authorization + strlen(scheme), owner->flags->api_key)) ||
            refuse(error, 401, "invalid_api_key",
-                  "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
+                  "the API key is missing or wrong; send 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
 }

@@ -11,6 +11,7 @@ bool guard_host(const server *owner, const char *host, api_error *error);
 /* `shared` becomes the origin if it is another site that --allow-origin admits. */
 bool guard_origin(const server *owner, const char *origin, const char *host, const char **shared,
                   api_error *error);
-bool guard_key(const server *owner, const char *authorization, api_error *error);
+/* Either header may have the key. */
+bool guard_key(const server *owner, const char *authorization, const char *x_api_key, api_error *error);
 
 #endif

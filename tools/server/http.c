@@ -37,12 +37,20 @@ struct route {
     const char *method, *path; /* a path that ends in '*' is a prefix */
     bool (*handle)(exchange *call);
     bool needs_key;
+    const dialect *dialect;
     const char *file, *type;
 };
 
 static const route routes[] = {
-    {"POST", "/v1/chat/completions", post_chat_completion, .needs_key = true},
-    {"POST", "/v1/completions", post_text_completion, .needs_key = true},
+    {"POST", "/v1/chat/completions", post_request, .needs_key = true, &chat_dialect},
+    {"POST", "/v1/completions", post_request, .needs_key = true, &text_dialect},
+    {"POST", "/v1/responses", post_request, .needs_key = true, &responses_dialect},
+    {"POST", "/v1/responses/input_tokens", post_request, .needs_key = true, &responses_count_dialect},
+    {"POST", "/v1/messages", post_request, .needs_key = true, &messages_dialect},
+    {"POST", "/v1/messages/count_tokens", post_request, .needs_key = true, &messages_count_dialect},
+    {"POST", "/tokenize", post_request, .needs_key = true, &tokenize_dialect},
+    {"POST", "/detokenize", post_request, .needs_key = true, &detokenize_dialect},
+    {"GET", "/tokenizer_info", get_tokenizer, .needs_key = true},
     {"GET", "/v1/models", get_models, .needs_key = true},
     {"GET", "/v1/models/*", get_model, .needs_key = true},
     {"GET", "/metrics", get_metrics, .needs_key = true},
@@ -73,6 +81,7 @@ bool http_send(exchange *call, unsigned status, const char *type, struct MHD_Res
         {"Retry-After", status == MHD_HTTP_TOO_MANY_REQUESTS ? "1" : NULL},
         {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? call->target->method : NULL},
         {"Access-Control-Allow-Origin", origin},
+        {"Access-Control-Expose-Headers", origin ? "Retry-After" : NULL},
         {"Access-Control-Allow-Headers", origin ? header(call, "Access-Control-Request-Headers") : NULL},
     };
     for (size_t i = 0; i < COUNT_OF(headers); i++)
@@ -97,9 +106,13 @@ bool http_send_buffer(exchange *call, const char *type, byte_buffer *body) {
     return send_bytes(call, MHD_HTTP_OK, type, body);
 }
 
+void http_write_error(const exchange *call, const api_error *error, byte_buffer *out) {
+    write_json(out, call->is_anthropic ? anthropic_error(error) : openai_error(error));
+}
+
 bool http_send_error(exchange *call, const api_error *error) {
     byte_buffer body = {0};
-    api_error_write(error, &body);
+    http_write_error(call, error, &body);
     return send_bytes(call, api_error_status(error), "application/json", &body);
 }
 
@@ -129,10 +142,11 @@ static bool find_route(exchange *call, const char *path, const char *method) {
         if (path_matches(routes[i].path, path))
             call->target = &routes[i];
     if (!call->target)
-        return refuse(
-            &call->error, MHD_HTTP_NOT_FOUND, "unknown_url",
-            "there is nothing at %.200s; the API is /v1/chat/completions, /v1/completions and /v1/models",
-            path);
+        return refuse(&call->error, MHD_HTTP_NOT_FOUND, "unknown_url",
+                      "there is nothing at %.200s; the APIs are /v1/chat/completions, /v1/responses, "
+                      "/v1/messages and /v1/completions",
+                      path);
+    call->dialect = call->target->dialect;
     if (!strcmp(method, preflight.method))
         call->target = &preflight;
     return !strcmp(strcmp(method, "HEAD") ? method : "GET", call->target->method) ||
@@ -151,14 +165,22 @@ static bool worth_draining(const exchange *call, uint64_t size) {
     return size / MAX_BODIES_DRAINED <= max_u64(call->owner->flags->max_body, MIB);
 }
 
+/* Anthropic's SDKs send their header to every route, but it cannot change the language of OpenAI's. */
+static bool speaks_anthropic(const exchange *call, const char *path, const char *method) {
+    return string_starts_with(path, "/v1/messages") ||
+           (header(call, "anthropic-version") && !strcmp(method, "GET"));
+}
+
 static bool take_head(exchange *call, const char *path, const char *method) {
     const char *host = header(call, "Host"), *length = header(call, "Content-Length");
     uint64_t size = length ? strtoull(length, NULL, 10) : 0;
+    call->is_anthropic = speaks_anthropic(call, path, method);
     call->refused =
         !guard_host(call->owner, host, &call->error) ||
         !guard_origin(call->owner, header(call, "Origin"), host, &call->shared_origin, &call->error) ||
         !find_route(call, path, method) ||
-        (call->target->needs_key && !guard_key(call->owner, header(call, "Authorization"), &call->error)) ||
+        (call->target->needs_key &&
+         !guard_key(call->owner, header(call, "Authorization"), header(call, "x-api-key"), &call->error)) ||
         !check_size(call, size);
     if (call->refused && (header(call, "Expect") || !worth_draining(call, size)))
         return http_send_error(call, &call->error);

@@ -227,7 +227,8 @@ void lane_end(worker *owner, lane *self) {
         end_generation(self);
     if (self->state != LANE_WAITING)
         release_session(owner, self);
-    if (!self->reply->request->stream)
+    const job_request *asked = self->reply->request;
+    if (!asked->stream || asked->repeats_text || asked->scores_prompt)
         self->task->job->kept_bytes += self->reply->held_bytes;
     self->task->parked_bytes -= self->parked_bytes;
     free(self->sent);

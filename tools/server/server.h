@@ -1,4 +1,4 @@
-/* An OpenAI-compatible server.
+/* A server for OpenAI's and Anthropic's APIs.
  *
  * Each connection has a thread, which checks, parses and tokenizes its request, and hands it over as a job.
  * The thread that opened the model runs the jobs together, and never waits for a client. Its side knows no
@@ -7,7 +7,7 @@
  *     http.c         the daemon and its routes      guard.c    Host, Origin and API key
  *     deadlines.c    drops clients that stall       status.c   what GET can ask for
  *     completions.c  a request's thread             worker.h   the model's thread
- *     request.c      OpenAI's parameters            answer.c   OpenAI's replies and errors
+ *     api/dialect.h  each API's bodies and replies  notes.c    what the log says once
  *     choice.c       from tokens to events          events.c   events in a buffer
  *     queue.c        the jobs that threads share    ledger.c   the memory that they share
  *     page/          the page at / */
@@ -24,7 +24,8 @@ enum { MAX_PARALLEL = 64, MAX_QUEUE = 512 };
 typedef struct {
     const char *host, *api_key, *name;
     uint32_t port, parallel, queue, timeout;
-    uint32_t accepted; /* the most requests, running or waiting */
+    uint32_t accepted;   /* the most requests, running or waiting */
+    uint32_t max_tokens; /* of any reply; 0 for no limit */
     uint64_t max_body;
     cli_list hosts, origins;
     bool verbose;
@@ -41,7 +42,8 @@ typedef struct {
     const char *name; /* of the model; valid UTF-8 */
     sluice_model *model;
     const sluice_model_info *info;
-    sluice_text *text; /* its limit of memory belongs to the thread that is parsing */
+    sluice_text *text;           /* its limit of memory belongs to the thread that is parsing */
+    const sluice_monitor *notes; /* for that thread too; may be NULL */
     os_listener listener;
     int64_t started;
     job_queue *queue;
@@ -75,6 +77,12 @@ typedef struct {
 #define refuse(error, http_status, api_code, ...)                                                            \
     ((error)->status = (http_status), (error)->code = (api_code),                                            \
      fail(&(error)->cause, SLUICE_E_ARGUMENT, __VA_ARGS__))
+
+/* Names the key at fault, which may be NULL. Always false. */
+static inline bool blame(api_error *error, const char *key) {
+    snprintf(error->param, sizeof error->param, "%s", key ? key : "");
+    return false;
+}
 
 static inline bool fail_shutting_down(sluice_error *error) {
     return fail(error, SLUICE_E_CANCELLED, "the server is shutting down");

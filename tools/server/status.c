@@ -8,8 +8,7 @@
 /* Releases `value`. */
 static bool send_json(exchange *call, json_t *value) {
     byte_buffer body = {0};
-    json_append(&body, value, JSON_COMPACT | JSON_REAL_PRECISION(9));
-    json_decref(value);
+    write_json(&body, value);
     return http_send_buffer(call, "application/json", &body);
 }
 
@@ -17,19 +16,51 @@ bool get_health(exchange *call) {
     return send_json(call, json_pack("{s:s}", "status", "ok"));
 }
 
-static json_t *describe_model(const server *owner) {
+/* Anthropic's date is that of a model's release, and the epoch where that is unknown. */
+static json_t *describe_model(const exchange *call) {
+    const server *owner = call->owner;
+    json_int_t context = owner->info->context;
+    if (call->is_anthropic)
+        return json_pack("{s:s, s:s, s:s, s:s, s:s, s:I}", "id", owner->name, "type", "model", "display_name",
+                         owner->name, "created_at", "1970-01-01T00:00:00Z", "lifecycle", "active",
+                         "max_input_tokens", context);
     return json_pack("{s:s, s:s, s:I, s:s, s:I}", "id", owner->name, "object", "model", "created",
-                     (json_int_t)owner->started, "owned_by", "sluice", "max_model_len",
-                     (json_int_t)owner->info->context);
+                     (json_int_t)owner->started, "owned_by", "sluice", "max_model_len", context);
 }
 
 bool get_models(exchange *call) {
-    return send_json(call, json_pack("{s:s, s:[o]}", "object", "list", "data", describe_model(call->owner)));
+    const char *name = call->owner->name;
+    json_t *page = call->is_anthropic
+                       ? json_pack("{s:b, s:s, s:s}", "has_more", false, "first_id", name, "last_id", name)
+                       : json_pack("{s:s}", "object", "list");
+    return send_json(call, json_with_members(page, json_pack("{s:[o]}", "data", describe_model(call))));
 }
 
 /* As in a completion, any name stands for the one model. */
 bool get_model(exchange *call) {
-    return send_json(call, describe_model(call->owner));
+    return send_json(call, describe_model(call));
+}
+
+static json_t *first_token(const server *owner, const int32_t *ids, size_t count) {
+    return count ? token_json(owner->text, ids[0]) : json_null();
+}
+
+/* lm-eval asks for it before it trusts /tokenize. */
+bool get_tokenizer(exchange *call) {
+    const server *owner = call->owner;
+    const sluice_text_info *info = sluice_text_describe(owner->text);
+    token_list start = {0};
+    os_mutex_lock(call->parsing);
+    sluice_text_limit_memory(owner->text, UNLIMITED);
+    bool ok =
+        sluice_encode(owner->text, "", 0, SLUICE_ENCODE_START, &start.ids, &start.count, &call->error.cause);
+    os_mutex_unlock(call->parsing);
+    if (!ok)
+        return http_send_error(call, &call->error);
+    json_t *tokens = json_pack("{s:o, s:o}", "bos_token", first_token(owner, start.ids, start.count),
+                               "eos_token", first_token(owner, info->stop_ids, info->stop_id_count));
+    token_list_free(&start);
+    return send_json(call, tokens);
 }
 
 bool get_metrics(exchange *call) {

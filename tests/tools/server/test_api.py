@@ -135,7 +135,7 @@ def test_max_tokens_is_limited_to_the_room_left(sluice, model, limit):
         ("max_tokens", 0),
         ("max_tokens", 1.5),
         ("stream", "yes"),
-        ("stop", [""]),
+        ("stop", [1]),
         ("stop", ["x"] * 17),
         ("top_logprobs", 2),
         ("logit_bias", {"300": 1}),
@@ -150,7 +150,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, name, value):
     assert (error["param"], error["type"]) == (name, "invalid_request_error")
 
 
-@pytest.mark.parametrize("prompt", ["", [], [300], [-1], ["a", "b"], 7])
+@pytest.mark.parametrize("prompt", ["", [], [300], [-1], ["a", 1], ["a"] * 129, 7])
 def test_bad_prompts(server, prompt):
     assert server.error(TEXT, {"prompt": prompt})["param"] == "prompt"
 
@@ -182,8 +182,11 @@ def test_reasoning_and_tool_calls(sluice, tmp_path):
         assert (choice["finish_reason"], message["content"]) == ("tool_calls", None)
         assert message["reasoning_content"] == joined(chunks, "reasoning_content") == "Hm."
         streamed = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
-        assert [(call["index"], call["function"]) for call in streamed] == list(enumerate(functions))
-        assert streamed[0]["id"] != streamed[1]["id"]
+        for index, function in enumerate(functions):
+            first, *rest = (call for call in streamed if call["index"] == index)
+            assert first["function"]["name"] == function["name"] and not any("id" in call for call in rest)
+            assert "".join(call["function"]["arguments"] for call in (first, *rest)) == function["arguments"]
+        assert len({call["id"] for call in streamed if "id" in call}) == 2
 
         single = server.json(CHAT, asked | {"parallel_tool_calls": False})
         assert len(single["choices"][0]["message"]["tool_calls"]) == 1
@@ -197,6 +200,7 @@ def test_a_malformed_tool_call_is_text(sluice, tmp_path):
         reply = server.json(CHAT, asked)
         assert content(reply) == joined(server.stream(CHAT, asked), "content") == "".join(pieces)
         assert reply["choices"][0]["finish_reason"] == "stop"
+        assert server.stream(CHAT, asked)[-1]["choices"][0]["finish_reason"] == "stop"
 
 
 def test_damaged_weights_are_an_error_and_the_server_stays_up(sluice, model, tmp_path):

@@ -1,0 +1,121 @@
+#include "tools/server/api/turns.h"
+
+#include <string.h>
+
+/* The tree of a call, apart from what it shares with the body. */
+enum { CALL_BYTES = 1024 };
+
+static json_t *string_of(const byte_buffer *text) {
+    return text->failed ? NULL : json_stringn_nocheck(buffer_text(text), text->size);
+}
+
+static json_t *message_of(const turn_builder *turns) {
+    json_t *message =
+        json_pack("{s:s, s:o, s:O*, s:O*}", "role", turns->role, "content", string_of(&turns->content),
+                  "tool_calls", turns->calls, "tool_call_id", turns->call_id);
+    if (!turns->reasoning.size && !turns->reasoning.failed)
+        return message;
+    return json_with_members(message, json_pack("{s:o}", "reasoning_content", string_of(&turns->reasoning)));
+}
+
+static void clear(turn_builder *turns) {
+    buffer_free(&turns->content);
+    buffer_free(&turns->reasoning);
+    json_decref(turns->calls);
+    *turns = (turn_builder){.in = turns->in};
+}
+
+static bool punctuate(request_reader *in, char mark) {
+    if (!allowance_take(in->memory, 1, in->error))
+        return false;
+    buffer_append_byte(&in->request->messages, mark);
+    return !in->request->messages.failed || fail_memory(in->error);
+}
+
+bool turn_end(turn_builder *turns) {
+    if (!turns->role)
+        return true;
+    request_reader *in = turns->in;
+    byte_buffer *messages = &in->request->messages;
+    json_t *message = message_of(turns);
+    bool ok = (message || fail_memory(in->error)) && punctuate(in, messages->size ? ',' : '[') &&
+              reader_write(in, messages, message);
+    json_decref(message);
+    clear(turns);
+    return ok;
+}
+
+bool turn_continue(turn_builder *turns, const char *role) {
+    bool ok = (turns->role && !strcmp(turns->role, role)) || turn_end(turns);
+    turns->role = role;
+    return ok;
+}
+
+bool turn_begin_result(turn_builder *turns, json_t *call_id) {
+    if (call_id && !json_is_string(call_id))
+        return fail(turns->in->error, SLUICE_E_ARGUMENT, "the id of a call must be a string");
+    bool ok = turn_end(turns);
+    turns->role = "tool";
+    turns->call_id = call_id;
+    return ok;
+}
+
+static bool append(turn_builder *turns, byte_buffer *to, const char *separator, const json_t *text) {
+    size_t size = json_string_length(text);
+    if (!json_is_string(text))
+        return fail(turns->in->error, SLUICE_E_ARGUMENT, "its text is missing, or is not a string");
+    if (!reader_take_scratch(turns->in, 2 * (size + strlen(separator)))) /* here, and in the message */
+        return false;
+    buffer_append_text(to, to->size && size ? separator : "");
+    buffer_append(to, json_string_value(text), size);
+    return true;
+}
+
+bool turn_add_text(turn_builder *turns, const json_t *text) {
+    return append(turns, &turns->content, "", text);
+}
+
+bool turn_add_paragraph(turn_builder *turns, const json_t *text) {
+    return append(turns, &turns->content, "\n\n", text);
+}
+
+bool turn_add_reasoning(turn_builder *turns, const json_t *text) {
+    return turn_continue(turns, "assistant") && append(turns, &turns->reasoning, "\n\n", text);
+}
+
+bool turn_add_call(turn_builder *turns, json_t *id, json_t *name, json_t *arguments) {
+    if (!json_is_string(name) || (id && !json_is_string(id)))
+        return fail(turns->in->error, SLUICE_E_ARGUMENT, "the name and the id of a call must be strings");
+    if (!turn_continue(turns, "assistant") || !reader_take_scratch(turns->in, CALL_BYTES))
+        return false;
+    json_t *call = json_pack("{s:O*, s:s, s:{s:O, s:O*}}", "id", id, "type", "function", "function", "name",
+                             name, "arguments", arguments);
+    turns->calls = json_with_item(turns->calls ? turns->calls : json_array(), call);
+    return turns->calls || fail_memory(turns->in->error);
+}
+
+bool turn_check_message(const turn_builder *turns, const json_t *message) {
+    const json_t *content = json_member(message, "content"), *images = json_member(message, "images");
+    if (images && (!json_is_array(images) || json_array_size(images)))
+        return fail(turns->in->error, SLUICE_E_UNSUPPORTED,
+                    "this server reads only text; leave out \"images\"");
+    if (json_member(message, "text"))
+        return fail(turns->in->error, SLUICE_E_ARGUMENT, "a message has no \"text\"; put it in \"content\"");
+    return json_is_string(content) || json_is_array(content) ||
+           fail(turns->in->error, SLUICE_E_ARGUMENT, "\"content\" must be a string or an array");
+}
+
+bool turn_refuse_part(const turn_builder *turns, const json_t *part) {
+    return fail(turns->in->error, SLUICE_E_UNSUPPORTED,
+                "this server cannot read content of the type '%.60s' there; send it as text, or leave it out",
+                type_of(part));
+}
+
+bool turns_finish(turn_builder *turns, bool ok) {
+    request_reader *in = turns->in;
+    ok = ok && turn_end(turns) &&
+         (in->request->messages.size ? punctuate(in, ']')
+                                     : fail(in->error, SLUICE_E_ARGUMENT, "'%s' has no message", in->key));
+    clear(turns);
+    return ok;
+}
