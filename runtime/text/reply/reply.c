@@ -154,8 +154,7 @@ static void read_channel_marker(sluice_reply *self, const char *marker) {
 /* ---- Reasoning and content ---- */
 
 static void list_markers(const sluice_reply *self, const char *markers[MAX_MARKERS]) {
-    static const char *const of_channels[MAX_MARKERS] = {CHANNEL_END, CHANNEL_CALL, CHANNEL_RETURN,
-                                                         CHANNEL_START, CHANNEL_NAME};
+    static const char *const of_channels[MAX_MARKERS] = {CHANNEL_MARKERS};
     const call_syntax *syntax = self->turn.syntax;
     if (self->turn.has_channels) {
         memcpy(markers, of_channels, sizeof of_channels);

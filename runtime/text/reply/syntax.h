@@ -52,6 +52,7 @@ const call_syntax *call_syntax_of(const char *template_source);
 #define CHANNEL_END "<|end|>"
 #define CHANNEL_CALL "<|call|>"
 #define CHANNEL_RETURN "<|return|>"
+#define CHANNEL_MARKERS CHANNEL_START, CHANNEL_NAME, CHANNEL_END, CHANNEL_CALL, CHANNEL_RETURN
 #define CHANNEL_REASONING CHANNEL_NAME "analysis"
 #define CHANNEL_RECIPIENT "to=functions."
 

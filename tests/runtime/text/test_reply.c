@@ -414,6 +414,33 @@ static void stop_strings_end_only_the_answer(void **state) {
     check_in((setting){"", .options = options}, "a STO", "C[a STO]");
 }
 
+/* The template ends its prompt with `before` and the last message. */
+static void check_continued(const char *before, const char *begun, const char *reply, const char *expected) {
+    char *template =
+        string_format("{{ tools }}{%% for m in messages %%}%s{{ m.content }}{%% endfor %%}", before);
+    char *messages = string_format(
+        "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"content\": \"%s\"}]", begun);
+    sluice_reply_options options = {SLUICE_CALLS_STREAMED, (const char *[]){"ab"}, 1};
+    check_in((setting){template, tools, messages, "{\"continue_final_message\": true}", .options = options},
+             reply, expected);
+    free(template);
+    free(messages);
+}
+
+static void a_continued_message_is_read_from_where_it_stands(void **state) {
+    (void)state;
+    check_continued("", "So", "\n\n<think>no", "C[\n\n<think>no]");
+    check_continued("", "ab a", "b ab", "C[b ]!ab");
+    check_continued("", "<think>So ", " ab</think>Yes", "R[ ab]C[Yes]");
+    check_continued("<think>", "So", " on</think>Yes", "R[ on]C[Yes]");
+    check_continued("<think></think>", "So", "</think>", "C[</think>]");
+    check_continued("<|channel|>final<|message|>", "So", " on", "C[ on]");
+    check_continued("{# <arg_key> #}", "{\\\"a\\\": \\\"", GLM_CALL("") "\"}", "C[" GLM_CALL("") "\"}]");
+    check_continued("{# <arg_key> #}", GLM_CALL("") "<tool_call>f<arg_key>n",
+                    "</arg_key><arg_value>1</arg_value></tool_call>", "S[f ]A[f {\"n\": 1}]T[f {\"n\": 1}]");
+    check_continued("{# <tool_call> #}", "<tool_call>", " is a tag", "C[ is a tag]");
+}
+
 static void what_is_kept_stops_short_of_a_stop_string(void **state) {
     (void)state;
     sluice_error error;
@@ -496,6 +523,7 @@ int main(void) {
         cmocka_unit_test(arguments_stream_as_they_are_written),
         cmocka_unit_test(a_streamed_call_that_breaks_is_never_closed),
         cmocka_unit_test(stop_strings_end_only_the_answer),
+        cmocka_unit_test(a_continued_message_is_read_from_where_it_stands),
         cmocka_unit_test(what_is_kept_stops_short_of_a_stop_string),
         cmocka_unit_test(work_is_linear),
     };
