@@ -33,7 +33,7 @@ RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 # The one file outside cuda/ that knows how the kernels are sized.
 FILE_MAY_INCLUDE: dict[str, tuple[str, ...]] = {"runtime/gpu/imagined.c": ("cuda/launch.h", "cuda/kernels/types.h")}
 # Generation otherwise reaches sessions only through the public headers.
-SESSION_HEADERS_FOR_TEXT = ("runtime/session/drafting.h", "runtime/session/logits.h")
+SESSION_HEADERS_FOR_TEXT = tuple(f"runtime/session/{name}.h" for name in ("boundaries", "drafting", "logits"))
 PRIVATE_TO_BASE = ("base/system.h", "base/listener.h", "base/procfs.h", "base/posix/", "base/windows/")
 MAY_KNOW_THE_SYSTEM = ("base/", "tests/base/posix/", "tests/base/windows/", "tests/cuda/standin/linux/")
 

@@ -103,6 +103,10 @@ SLUICE_API bool sluice_chat_render(const sluice_text *text, const sluice_chat *c
 SLUICE_API bool sluice_chat_encode(const sluice_text *text, const sluice_chat *chat, int32_t **ids,
                                    size_t *count, sluice_error *error);
 
+/* Shows the model how the chat template opens a message. Recurrent and windowed layers can go back only to
+ * where they have kept their state, and from now on they keep it where messages begin. */
+SLUICE_API void sluice_model_learn_messages(sluice_model *model, const sluice_text *text);
+
 /* ---- Generation ---- */
 
 /* Valid during the callback only. */

@@ -156,8 +156,8 @@ static void run_segment(delta_run d, const delta_op *op, const segment *rows) {
         if (run->is_logged)
             log_run(&d, log_of(&d, sequence), *run);
         advance(&d);
-        if (run->ends_at_checkpoint)
-            copy_state(p, state_in(p, sequence->next_checkpoint), d.state);
+        if (run->checkpoint)
+            copy_state(p, state_in(p, run->checkpoint), d.state);
     }
 }
 

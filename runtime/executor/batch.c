@@ -11,17 +11,30 @@ static uint32_t stop_at(uint32_t stop, uint32_t position, uint32_t end) {
     return stop > position && stop < end ? stop : end;
 }
 
+static uint32_t next_stop(const kv_append *append, uint32_t position, uint32_t end) {
+    for (uint32_t i = 0; i < append->checkpoint_count; i++)
+        end = stop_at(append->checkpoints[i], position, end);
+    return stop_at(append->rollback_from, position, end);
+}
+
+static kv_block *checkpoint_at(const batch_sequence *s, uint32_t length) {
+    for (uint32_t i = 0; i < s->append.checkpoint_count; i++)
+        if (s->append.checkpoints[i] == length)
+            return s->kv->next_checkpoints[i];
+    return NULL;
+}
+
 uint32_t split_into_runs(const segment *rows, recurrent_run runs[MAX_RECURRENT_RUNS]) {
-    kv_append append = rows->sequence->append;
+    const kv_append *append = &rows->sequence->append;
     uint32_t count = 0, end = rows->position + rows->rows;
     for (uint32_t position = rows->position, next; position < end; position = next) {
-        next = stop_at(append.checkpoint, position, stop_at(append.rollback_from, position, end));
+        next = next_stop(append, position, end);
         runs[count++] = (recurrent_run){.first_row = rows->first_row + position - rows->position,
                                         .rows = next - position,
-                                        .starts_rollback = position == append.rollback_from,
-                                        .is_logged = position >= append.rollback_from,
-                                        .log_row = position - append.rollback_from,
-                                        .ends_at_checkpoint = next == append.checkpoint};
+                                        .starts_rollback = position == append->rollback_from,
+                                        .is_logged = position >= append->rollback_from,
+                                        .log_row = position - append->rollback_from,
+                                        .checkpoint = checkpoint_at(rows->sequence, next)};
     }
     return count;
 }

@@ -68,17 +68,16 @@ typedef struct {
 
 /* ---- Recurrent layers ----
  *
- * A recurrent operation stops wherever its state has to be copied, so it takes a segment in up to three
- * runs. */
+ * A recurrent operation stops wherever its state has to be copied, so it takes a segment in runs. */
 
-enum { MAX_RECURRENT_RUNS = 3 };
+enum { MAX_RECURRENT_RUNS = MAX_CHECKPOINTS + 2 };
 
 typedef struct {
     uint32_t first_row, rows; /* in the slice */
     bool starts_rollback;     /* before the run, the state is copied to the rollback block */
     bool is_logged;           /* its inputs are copied to the rollback block, from `log_row` on */
     uint32_t log_row;
-    bool ends_at_checkpoint; /* after the run, the state is copied to the next checkpoint */
+    kv_block *checkpoint; /* NULL, or after the run, the state is copied to it */
 } recurrent_run;
 
 uint32_t split_into_runs(const segment *rows, recurrent_run runs[MAX_RECURRENT_RUNS]);

@@ -9,8 +9,9 @@
 /* A graph cannot stop in the middle of a sequence's rows to give the host a checkpoint. */
 bool decode_suits(const batch *tokens) {
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
-        if (s->append.checkpoint && s->append.checkpoint != s->append.end)
-            return false;
+        for (uint32_t i = 0; i < s->append.checkpoint_count; i++)
+            if (s->append.checkpoints[i] != s->append.end)
+                return false;
     return tokens->rows <= (tokens->phase == PHASE_DECODE ? MAX_GRAPH_ROWS : 1);
 }
 
@@ -152,8 +153,8 @@ static void spread_tables(const gpu_tier *gpu, const batch *tokens) {
 
 static void queue_checkpoints(const gpu_tier *gpu, const batch *tokens) {
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
-        if (s->kv->next_checkpoint)
-            queue_copy(gpu, s->kv->next_checkpoint->host, s->kv->state->device, copy_bytes(gpu, KV_STATE));
+        if (s->kv->next_checkpoints[0])
+            queue_copy(gpu, s->kv->next_checkpoints[0]->host, s->kv->state->device, copy_bytes(gpu, KV_STATE));
 }
 
 static void queue_final_residuals(gpu_pass *p) {

@@ -92,7 +92,7 @@ static bool record_pieces(gpu_tier *gpu, const batch *tokens, graph *made, sluic
     batch recorded = *tokens;
     recorded.layer_done = NULL;
     for (batch_sequence *s = recorded.sequences; s < recorded.sequences + recorded.count; s++) {
-        s->append.checkpoint = 0;
+        s->append.checkpoint_count = 0;
         s->final_residual = NULL;
         s->logit_rows = s->rows;
     }

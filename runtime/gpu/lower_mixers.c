@@ -169,8 +169,8 @@ static void lower_delta(const gpu_pass *p, const operation *op, const segment *r
         if (run->is_logged)
             log_run(p, &step.delta, *run, log_of(p, &op->delta, sequence));
         queue_step(p, run->rows, step);
-        if (run->ends_at_checkpoint)
-            copy_state(p, sequence->next_checkpoint->host + state_offset(p), step.delta.state);
+        if (run->checkpoint)
+            copy_state(p, run->checkpoint->host + state_offset(p), step.delta.state);
     }
 }
 

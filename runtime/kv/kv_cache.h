@@ -9,7 +9,7 @@
 
 #include "runtime/kv/blocks.h"
 
-enum { MAX_CHECKPOINTS = 4 };
+enum { MAX_CHECKPOINTS = 32, MAX_PINNED = 2 };
 #define NO_ROLLBACK UINT32_MAX
 
 /* A length that the sequence can go back to. The window pages that lead up to it are kept too. */
@@ -24,7 +24,8 @@ typedef struct {
     kv_block **pages[KV_PAGE_KINDS]; /* by position / KV_PAGE; NULL where none is held */
     kv_block *state;                 /* NULL while it is all zeros */
     kv_checkpoint checkpoints[MAX_CHECKPOINTS];
-    kv_block *next_checkpoint; /* the pass in progress fills it */
+    uint32_t pinned[MAX_PINNED]; /* lengths whose checkpoints are the last to be dropped */
+    kv_block *next_checkpoints[MAX_CHECKPOINTS]; /* the pass in progress fills them, in its kv_append's order */
     kv_block *rollback;        /* has the state at `rollback_from`, and the inputs from there to `length` */
     uint32_t rollback_from;
 } kv_sequence;
@@ -48,8 +49,9 @@ static inline uint8_t *kv_values(const kv_sequence *sequence, uint32_t layer, ui
 
 typedef struct {
     uint32_t end;           /* the length after the pass */
-    uint32_t checkpoint;    /* 0, or the length at which the pass takes one; a place must be free */
     uint32_t rollback_from; /* NO_ROLLBACK, or the position from which the pass logs recurrent inputs */
+    uint32_t checkpoint_count; /* so many places must be free */
+    uint32_t checkpoints[MAX_CHECKPOINTS]; /* the lengths at which the pass takes one, in any order */
 } kv_append;
 
 /* Adds the blocks that kv_reserve would allocate. */
@@ -79,7 +81,10 @@ uint64_t kv_checkpoint_bytes(const kv_layout *layout);
 uint32_t kv_checkpoint_count(const kv_sequence *sequence);
 /* The latest at or before `length`, or NULL. */
 const kv_checkpoint *kv_latest_checkpoint(const kv_sequence *sequence, uint32_t length);
-/* Drops the one that saves the fewest tokens. False if there is none. */
+bool kv_is_pinned(const kv_sequence *sequence, uint32_t length);
+/* The one that saves the fewest tokens, though a pinned one only if all are; or NULL. */
+const kv_checkpoint *kv_cheapest_checkpoint(const kv_sequence *sequence);
+/* Drops that one. False if there is none. */
 bool kv_drop_checkpoint(kv_sequence *sequence);
 /* False if it held no rollback block. */
 bool kv_drop_rollback(kv_sequence *sequence);

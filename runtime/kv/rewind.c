@@ -1,4 +1,6 @@
 /* Taking a sequence back to a prefix, or giving that prefix to another. */
+#include <string.h>
+
 #include "runtime/kv/kv_cache.h"
 
 static bool is_recurrent(const kv_sequence *sequence) {
@@ -37,18 +39,31 @@ static void drop(kv_sequence *sequence, kv_checkpoint *checkpoint) {
     checkpoint->length = 0;
 }
 
-static uint32_t tokens_saved(const kv_sequence *sequence, const kv_checkpoint *checkpoint) {
-    return checkpoint->length - latest_length(sequence, checkpoint->length - 1);
+bool kv_is_pinned(const kv_sequence *sequence, uint32_t length) {
+    for (size_t i = 0; i < MAX_PINNED; i++)
+        if (sequence->pinned[i] == length)
+            return true;
+    return false;
+}
+
+static uint64_t worth(const kv_sequence *sequence, const kv_checkpoint *checkpoint) {
+    uint64_t tokens_saved = checkpoint->length - latest_length(sequence, checkpoint->length - 1);
+    return tokens_saved + (kv_is_pinned(sequence, checkpoint->length) ? sequence->length : 0);
+}
+
+const kv_checkpoint *kv_cheapest_checkpoint(const kv_sequence *sequence) {
+    const kv_checkpoint *cheapest = NULL;
+    for (const kv_checkpoint *c = sequence->checkpoints; c < sequence->checkpoints + MAX_CHECKPOINTS; c++)
+        if (c->length && (!cheapest || worth(sequence, c) < worth(sequence, cheapest)))
+            cheapest = c;
+    return cheapest;
 }
 
 bool kv_drop_checkpoint(kv_sequence *sequence) {
-    kv_checkpoint *cheapest = NULL;
-    for (kv_checkpoint *c = sequence->checkpoints; c < sequence->checkpoints + MAX_CHECKPOINTS; c++)
-        if (c->length && (!cheapest || tokens_saved(sequence, c) < tokens_saved(sequence, cheapest)))
-            cheapest = c;
+    const kv_checkpoint *cheapest = kv_cheapest_checkpoint(sequence);
     if (!cheapest)
         return false;
-    drop(sequence, cheapest);
+    drop(sequence, &sequence->checkpoints[cheapest - sequence->checkpoints]);
     kv_release_unused_windows(sequence);
     return true;
 }
@@ -83,7 +98,8 @@ static void cut(kv_sequence *sequence, uint32_t length) {
     for (kv_checkpoint *c = sequence->checkpoints; c < sequence->checkpoints + MAX_CHECKPOINTS; c++)
         if (c->length > length)
             drop(sequence, c);
-    kv_block_release(cache, &sequence->next_checkpoint);
+    for (size_t i = 0; i < MAX_CHECKPOINTS; i++)
+        kv_block_release(cache, &sequence->next_checkpoints[i]);
     sequence->length = length;
 }
 
@@ -113,6 +129,7 @@ void kv_fork(kv_sequence *to, const kv_sequence *from, uint32_t length) {
         to->checkpoints[i] = from->checkpoints[i];
         kv_block_share(to->checkpoints[i].state);
     }
+    memcpy(to->pinned, from->pinned, sizeof to->pinned);
     to->state = kv_block_share(from->state);
     to->length = from->length;
     kv_truncate(to, length);

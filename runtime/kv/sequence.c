@@ -42,8 +42,10 @@ static bool visit_written(kv_sequence *sequence, kv_append append, block_visitor
     }
     if (!kv_block_bytes(layout, KV_STATE))
         return true;
+    for (uint32_t i = 0; i < append.checkpoint_count; i++)
+        if (!visit(context, &sequence->next_checkpoints[i], KV_STATE))
+            return false;
     return visit(context, &sequence->state, KV_STATE) &&
-           (!append.checkpoint || visit(context, &sequence->next_checkpoint, KV_STATE)) &&
            (append.rollback_from >= append.end || visit(context, &sequence->rollback, KV_ROLLBACK));
 }
 
@@ -101,19 +103,19 @@ bool kv_keeps_window_page(const kv_sequence *sequence, uint32_t page) {
     return leads_up_to(layout, page, recent, sequence->length) || kv_is_landmark(layout, page);
 }
 
-static void add_checkpoint(kv_sequence *sequence, uint32_t length) {
+static void add_checkpoint(kv_sequence *sequence, uint32_t length, kv_block **state) {
     kv_checkpoint *unused = sequence->checkpoints;
     while (unused->length)
         unused++;
-    *unused = (kv_checkpoint){length, sequence->next_checkpoint};
-    sequence->next_checkpoint = NULL;
+    *unused = (kv_checkpoint){length, *state};
+    *state = NULL;
 }
 
 void kv_commit(kv_sequence *sequence, kv_append append) {
     sequence->length = append.end;
     sequence->rollback_from = append.rollback_from < append.end ? append.rollback_from : NO_ROLLBACK;
-    if (append.checkpoint)
-        add_checkpoint(sequence, append.checkpoint);
+    for (uint32_t i = 0; i < append.checkpoint_count; i++)
+        add_checkpoint(sequence, append.checkpoints[i], &sequence->next_checkpoints[i]);
     kv_release_unused_windows(sequence);
 }
 

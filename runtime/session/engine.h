@@ -2,6 +2,7 @@
 #ifndef RUNTIME_SESSION_ENGINE_H
 #define RUNTIME_SESSION_ENGINE_H
 
+#include "runtime/session/boundaries.h"
 #include "runtime/session/budget.h"
 #include "runtime/session/drafting.h"
 #include "runtime/session/logits.h"
@@ -50,6 +51,7 @@ struct sluice_model {
     predictor predictors[MAX_PREDICTION_LAYERS];
     uint32_t predictor_count;
     drafting_state drafting;
+    message_headers headers;
 
     memory_budget budget;
     uint64_t first_reserved; /* by the caller's options */
@@ -86,6 +88,7 @@ struct sluice_session {
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
     uint32_t pass_end;      /* 0, or a length at which a pass of the prompt must end */
+    uint32_t marks[MAX_CHECKPOINTS], mark_count; /* where the prompt's messages begin, in order */
     float *logits;
     bool has_logits; /* there, or as the last of `deferred` */
     bool defers_logits;
@@ -187,6 +190,13 @@ void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t len
 void session_abort(sluice_session *session);
 /* Moves the session to the head of the model's list. */
 void session_touch(sluice_session *session);
+
+/* ---- boundaries.c ---- */
+
+/* The most that a session may have. */
+uint32_t checkpoint_limit(const sluice_model *model);
+/* For a prompt of which the session holds a prefix: sets its marks, and pins the checkpoints that matter most. */
+void session_mark_messages(sluice_session *session, const int32_t *ids, uint32_t count);
 
 /* ---- logits.c ---- */
 

@@ -126,25 +126,46 @@ static bool size_pass(scheduler *work, memory_demand *demand, sluice_error *erro
     }
 }
 
-/* Each pass of a prompt takes a checkpoint, short of the prompt's end: a new one if memory can be spared, or
- * else in place of an old one. */
-static void plan_checkpoint(scheduler *work, uint32_t index, memory_demand *demand) {
-    batch_sequence *s = &work->pass.sequences[index];
-    uint64_t bytes = kv_checkpoint_bytes(s->kv->cache->layout);
-    uint64_t length =
-        min_u64(s->append.end, saturating_sub(work->owners[index]->session->target, REWRITTEN_TOKENS));
-    if (!bytes || length <= s->position)
+/* A new one if memory can be spared, or else in place of an old one. */
+static void add_checkpoint(scheduler *work, batch_sequence *s, uint32_t length, bool outranks_pinned,
+                           memory_demand *demand) {
+    bool can_add = kv_checkpoint_count(s->kv) + s->append.checkpoint_count < checkpoint_limit(work->model) &&
+                   memory_can_spare(work->model, *demand, kv_checkpoint_bytes(s->kv->cache->layout));
+    const kv_checkpoint *cheapest = can_add ? NULL : kv_cheapest_checkpoint(s->kv);
+    if (cheapest && (outranks_pinned || !kv_is_pinned(s->kv, cheapest->length)))
+        kv_drop_checkpoint(s->kv);
+    else if (!can_add)
         return;
-    bool can_add =
-        kv_checkpoint_count(s->kv) < MAX_CHECKPOINTS && memory_can_spare(work->model, *demand, bytes);
-    if (!can_add && !kv_drop_checkpoint(s->kv))
-        return;
-    s->append.checkpoint = (uint32_t)length;
+    s->append.checkpoints[s->append.checkpoint_count++] = length;
     memory_demand larger = demand_of(work, work->pass.rows);
     if (forward_fits(work->pipeline, &work->pass) && memory_claim(work->model, larger, 0))
         *demand = larger;
     else
-        s->append.checkpoint = 0;
+        s->append.checkpoint_count--;
+}
+
+/* Short of the feed's end, or where a message begins if that is near. */
+static uint32_t last_checkpoint(const sluice_session *session, const batch_sequence *s) {
+    uint32_t length = (uint32_t)min_u64(s->append.end, saturating_sub(session->target, REWRITTEN_TOKENS));
+    uint32_t chosen = length;
+    for (const uint32_t *mark = session->marks; mark < session->marks + session->mark_count; mark++)
+        if (*mark > s->position && *mark <= s->append.end && *mark + REWRITTEN_TOKENS >= length)
+            chosen = *mark;
+    return chosen;
+}
+
+/* Each pass of a prompt takes one near its end, and then those at its messages, the pinned ones first. */
+static void plan_checkpoints(scheduler *work, uint32_t index, memory_demand *demand) {
+    batch_sequence *s = &work->pass.sequences[index];
+    const sluice_session *session = work->owners[index]->session;
+    uint32_t last = last_checkpoint(session, s);
+    if (!kv_checkpoint_bytes(s->kv->cache->layout) || last <= s->position)
+        return;
+    add_checkpoint(work, s, last, true, demand);
+    for (int pinned = 1; pinned >= 0; pinned--)
+        for (uint32_t i = session->mark_count; i-- > 0 && session->marks[i] > s->position;)
+            if (session->marks[i] < last && kv_is_pinned(s->kv, session->marks[i]) == pinned)
+                add_checkpoint(work, s, session->marks[i], false, demand);
 }
 
 static bool prepare_pass(scheduler *work, sluice_error *error) {
@@ -154,7 +175,7 @@ static bool prepare_pass(scheduler *work, sluice_error *error) {
     if (!size_pass(work, &demand, error))
         return false;
     for (uint32_t i = 0; work->request->is_prompt && i < work->pass.count; i++)
-        plan_checkpoint(work, i, &demand);
+        plan_checkpoints(work, i, &demand);
     followers_attach(work->owners, &work->pass, demand);
     return memory_hold(work->model, demand, error);
 }

@@ -175,7 +175,7 @@ static void rewind_to(sluice_session *session, uint32_t length) {
     if (length >= session_length(session))
         return;
     session_drop_logits(session);
-    session->lost = session->pass_end = 0;
+    session->lost = session->pass_end = session->mark_count = 0;
     if (kv_can_roll_back(&session->kv, length))
         try_rollback(session, length);
     kv_truncate(&session->kv, length);
@@ -218,8 +218,11 @@ uint32_t session_common_prefix(const sluice_session *session, const int32_t *ids
 static uint32_t checkpoint_for_opening(const sluice_session *session, uint32_t opening) {
     uint32_t length = (uint32_t)saturating_sub(opening, REWRITTEN_TOKENS);
     uint64_t bytes = kv_checkpoint_bytes(session->kv.cache->layout);
+    uint32_t nearest = session->kv.length;
+    for (uint32_t i = 0; i < session->mark_count && session->marks[i] <= opening; i++)
+        nearest = session->marks[i];
     bool is_worth_a_pass =
-        length >= session->kv.length + KV_PAGE && memory_can_spare(session->model, (memory_demand){0}, bytes);
+        length >= nearest + KV_PAGE && memory_can_spare(session->model, (memory_demand){0}, bytes);
     return is_worth_a_pass ? length : 0;
 }
 
@@ -232,6 +235,7 @@ bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t c
     uint32_t opening = (uint32_t)max_u64(min_u64(common, session->prompt_length), session->known_opening);
     session->known_opening = 0;
     rewind_to(session, common);
+    session_mark_messages(session, ids, (uint32_t)count);
     session->pass_end = checkpoint_for_opening(session, opening);
     return true;
 }

@@ -27,7 +27,7 @@ static int close_cache(void **state) {
 }
 
 static void grow_to(uint32_t end, bool with_checkpoint) {
-    kv_append append = {end, with_checkpoint ? end : 0, NO_ROLLBACK};
+    kv_append append = {end, NO_ROLLBACK, with_checkpoint, {end}};
     assert_ok(kv_reserve(&sequence, append, &error), &error);
     kv_commit(&sequence, append);
 }
@@ -74,13 +74,25 @@ static void the_budget_covers_a_sequence_at_every_length(void **state) {
 static void the_checkpoint_that_saves_the_fewest_tokens_goes_first(void **state) {
     (void)state;
     open_cache((uint32_t[]){NARROW}, 1);
-    const uint32_t lengths[MAX_CHECKPOINTS] = {1000, 1500, 1510, 3000};
-    for (size_t i = 0; i < MAX_CHECKPOINTS; i++)
+    const uint32_t lengths[] = {1000, 1500, 1510, 3000};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++)
         grow_to(lengths[i], true);
     assert_true(kv_drop_checkpoint(&sequence));
     assert_int_equal(kv_latest_checkpoint(&sequence, 2999)->length, 1500);
     assert_true(kv_drop_checkpoint(&sequence));
     assert_int_equal(kv_latest_checkpoint(&sequence, 2999)->length, 1000);
+}
+
+static void a_pinned_checkpoint_goes_last(void **state) {
+    (void)state;
+    open_cache((uint32_t[]){NARROW}, 1);
+    sequence.pinned[1] = 10;
+    grow_to(10, true);
+    grow_to(3000, true);
+    assert_true(kv_drop_checkpoint(&sequence));
+    assert_int_equal(kv_latest_checkpoint(&sequence, 3000)->length, 10);
+    assert_true(kv_drop_checkpoint(&sequence));
+    assert_false(kv_drop_checkpoint(&sequence));
 }
 
 static void dropping_a_checkpoint_frees_its_window_at_once(void **state) {
@@ -144,6 +156,7 @@ int main(void) {
         TEST(a_window_of_several_pages_goes_back_16_windows_at_most),
         TEST(the_budget_covers_a_sequence_at_every_length),
         TEST(the_checkpoint_that_saves_the_fewest_tokens_goes_first),
+        TEST(a_pinned_checkpoint_goes_last),
         TEST(dropping_a_checkpoint_frees_its_window_at_once),
         TEST(growth_counts_the_copies_of_shared_pages),
         TEST(an_image_needs_the_window_of_its_checkpoint),
