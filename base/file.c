@@ -215,23 +215,47 @@ bool os_make_folders(const char *path, sluice_error *error) {
            fail_system(error, code, "cannot make the folder %s", path);
 }
 
+bool os_make_private_folder(const char *path, sluice_error *error) {
+    char *parent = path_folder(path);
+    bool ok = parent ? os_make_folders(parent, error) : fail_memory(error);
+    free(parent);
+    int code = ok ? system_make_private_folder(path) : 0;
+    return ok && (!code || fail_system(error, code, "cannot make %s a private folder", path));
+}
+
+typedef struct {
+    os_name_visitor *visit;
+    void *context;
+    sluice_error *error;
+    bool ok;
+} folder_visit;
+
+static bool visit_name(void *context, const char *name) {
+    folder_visit *work = context;
+    work->ok =
+        strcmp(name, ".") == 0 || strcmp(name, "..") == 0 || work->visit(work->context, name, work->error);
+    return work->ok;
+}
+
+bool os_visit_folder(const char *path, os_name_visitor *visit, void *context, sluice_error *error) {
+    folder_visit work = {visit, context, error, true};
+    int code = system_list_folder(path, visit_name, &work);
+    return code ? fail_system(error, code, "cannot list the folder %s", path) : work.ok;
+}
+
 typedef struct {
     os_listing *listing;
     size_t capacity;
-    bool failed;
 } listing_builder;
 
-static bool add_name(void *context, const char *name) {
+static bool add_name(void *context, const char *name, sluice_error *error) {
     listing_builder *builder = context;
     os_listing *listing = builder->listing;
-    if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0)
-        return true;
     char *copy =
         ARRAY_RESERVE(listing->names, builder->capacity, listing->count + 1) ? string_copy(name) : NULL;
     if (copy)
         listing->names[listing->count++] = copy;
-    builder->failed = !copy;
-    return copy;
+    return copy || fail_memory(error);
 }
 
 static int compare_names(const void *a, const void *b) {
@@ -240,11 +264,9 @@ static int compare_names(const void *a, const void *b) {
 
 bool os_list_folder(const char *path, os_listing *listing, sluice_error *error) {
     *listing = (os_listing){0};
-    listing_builder builder = {.listing = listing};
-    int code = system_list_folder(path, add_name, &builder);
-    if (code || builder.failed) {
+    if (!os_visit_folder(path, add_name, &(listing_builder){.listing = listing}, error)) {
         os_listing_free(listing);
-        return code ? fail_system(error, code, "cannot list the folder %s", path) : fail_memory(error);
+        return false;
     }
     if (listing->count)
         qsort(listing->names, listing->count, sizeof *listing->names, compare_names);

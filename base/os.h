@@ -98,6 +98,15 @@ bool os_sync_folder(const char *path, sluice_error *error);
 bool os_remove(const char *path, sluice_error *error);
 /* With its parents. One that exists is no failure. */
 bool os_make_folders(const char *path, sluice_error *error);
+/* The same, and then no other user can open it or what is in it. One that is another user's is refused. */
+bool os_make_private_folder(const char *path, sluice_error *error);
+/* Sets a file's os_info.modified_ns, as finely as its file system keeps it. */
+bool os_set_modified(const char *path, int64_t modified_ns, sluice_error *error);
+
+typedef bool os_name_visitor(void *context, const char *name, sluice_error *error);
+
+/* Calls `visit` with each name but "." and "..", in no order, until it fails. It may remove that name. */
+bool os_visit_folder(const char *path, os_name_visitor *visit, void *context, sluice_error *error);
 
 typedef struct {
     char **names; /* sorted by bytes, without "." and ".." */

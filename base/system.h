@@ -55,6 +55,8 @@ int system_replace(const char *from, const char *to);
 /* Sets `taken` if it failed because `to` exists. */
 int system_rename_new(const char *from, const char *to, bool *taken);
 int system_make_folder(const char *path);
+/* Accepts one that exists. */
+int system_make_private_folder(const char *path);
 /* Calls `visit` with each name until it returns false. */
 int system_list_folder(const char *path, bool (*visit)(void *context, const char *name), void *context);
 

@@ -200,6 +200,24 @@ int system_make_folder(const char *path) {
     return code_of(mkdir(path, 0777));
 }
 
+/* The superuser could take any folder, but its owner could take it back. */
+int system_make_private_folder(const char *path) {
+    struct stat status;
+    if ((mkdir(path, S_IRWXU) < 0 && errno != EEXIST) || stat(path, &status) < 0)
+        return errno;
+    if (!S_ISDIR(status.st_mode))
+        return EEXIST;
+    if (status.st_uid != geteuid())
+        return EPERM;
+    return status.st_mode & (S_IRWXG | S_IRWXO) ? code_of(chmod(path, status.st_mode & S_IRWXU)) : 0;
+}
+
+bool os_set_modified(const char *path, int64_t modified_ns, sluice_error *error) {
+    const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, timespec_from_ns((uint64_t)modified_ns)};
+    return utimensat(AT_FDCWD, path, times, 0) == 0 ||
+           fail_system(error, errno, "cannot set the time of %s", path);
+}
+
 int system_list_folder(const char *path, bool (*visit)(void *context, const char *name), void *context) {
     DIR *folder = opendir(path);
     if (!folder)

@@ -254,6 +254,18 @@ int system_make_folder(const char *path) {
     return code;
 }
 
+bool os_set_modified(const char *path, int64_t modified_ns, sluice_error *error) {
+    uint64_t ticks = (uint64_t)(modified_ns / 100 + UNIX_EPOCH_TICKS);
+    FILETIME modified = {(DWORD)ticks, (DWORD)(ticks >> 32)};
+    HANDLE handle;
+    int code = open_handle(path, FILE_WRITE_ATTRIBUTES, OPEN_EXISTING, 0, &handle);
+    if (!code) {
+        code = code_of(SetFileTime(handle, NULL, NULL, &modified));
+        CloseHandle(handle);
+    }
+    return !code || fail_system(error, code, "cannot set the time of %s", path);
+}
+
 int system_list_folder(const char *path, bool (*visit)(void *context, const char *name), void *context) {
     char *pattern = path_join(path, "*");
     if (!pattern)

@@ -178,6 +178,19 @@ static void long_and_non_ascii_paths_work(void **state) {
     free(absolute);
 }
 
+static void a_private_folder_is_the_users_to_fill(void **state) {
+    (void)state;
+    const int64_t long_ago = 1000000000123456700;
+    for (int round = 0; round < 2; round++)
+        assert_ok(os_make_private_folder(scratch_path("above/private"), &error), &error);
+    const char *path = scratch_text("above/private/file", "text");
+    os_info info;
+    assert_ok(os_set_modified(path, long_ago, &error) && os_path_info(path, &info), &error);
+    assert_int_equal(info.modified_ns, long_ago);
+    assert_fails(os_make_private_folder(path, &error), &error, SLUICE_E_IO, "a private folder");
+    assert_fails(os_set_modified(scratch_path("absent"), 0, &error), &error, SLUICE_E_NOT_FOUND, "absent");
+}
+
 /* ---- Every way to read ---- */
 
 static os_completion read_through(os_queue *queue, os_request request) {
@@ -302,6 +315,7 @@ static void a_sleeping_queue_times_out_or_is_woken(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_private_folder_is_the_users_to_fill),
         cmocka_unit_test(failures_to_open_say_why),
         cmocka_unit_test(short_and_interrupted_transfers_continue),
         cmocka_unit_test(a_failed_write_leaves_the_old_file_and_nothing_else),

@@ -149,6 +149,19 @@ static void renaming_to_a_new_name_replaces_only_a_dead_link(void **state) {
     }
 }
 
+static void a_private_folder_is_closed_to_others_or_refused(void **state) {
+    (void)state;
+    const char *path = scratch_path("private");
+    struct stat status;
+    for (int round = 0; round < 2; round++) {
+        assert_ok(os_make_private_folder(path, &error), &error);
+        assert_true(stat(path, &status) == 0 && (status.st_mode & ACCESSPERMS) == S_IRWXU);
+        assert_int_equal(chmod(path, ACCESSPERMS), 0);
+    }
+    if (chown(path, geteuid() + 1, getegid()) == 0) /* which only the superuser may */
+        assert_fails(os_make_private_folder(path, &error), &error, SLUICE_E_IO, "a private folder");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_truncated_mapping_is_an_error_not_a_crash),
@@ -157,6 +170,7 @@ int main(void) {
         cmocka_unit_test(a_pipe_is_read_as_text_but_is_no_file),
         cmocka_unit_test(the_page_cache_is_counted),
         cmocka_unit_test(renaming_to_a_new_name_replaces_only_a_dead_link),
+        cmocka_unit_test(a_private_folder_is_closed_to_others_or_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
