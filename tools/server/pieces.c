@@ -2,8 +2,10 @@
  *
  * A piece has the prompts with the least left to read, and some of the oldest. It is as small as it can be
  * while the drive keeps up. A prompt that is alone takes the model's largest passes instead, since each reads
- * the experts anew, and gives one up when company arrives. */
+ * the experts anew, and gives one up when company arrives. A pass outlasts a client that leaves, unless
+ * others need the model: clients that time out try again, and would otherwise never get further. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "tools/server/ledger.h"
 #include "tools/server/worker.h"
@@ -261,12 +263,55 @@ static void fill(piece *plan) {
 
 /* ---- Running it ---- */
 
-static bool should_yield(piece *plan, uint64_t done, uint64_t total) {
+/* As a retry does: its own prompt has most of some lane's rows. */
+static bool gains_from(const piece *plan, const task *work) {
+    const lane *first = work->lanes;
+    const token_list *prompt = first->reply->prompt;
+    for (size_t i = 0; i < plan->count && first->state == LANE_WAITING && !lane_is_scoring(first); i++) {
+        size_t length = plan->held_before[i] + plan->rows[i] - plan->rows[i] / 4;
+        if (prompt->count >= length &&
+            memcmp(prompt->ids, plan->lanes[i]->ids, length * sizeof *prompt->ids) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* The requests that wait for the pass to end. */
+typedef struct {
+    bool has_gainer, has_other, has_other_unstarted;
+} bystanders;
+
+static bystanders find_bystanders(const piece *plan) {
+    bystanders found = {0};
+    for (task *work = plan->owner->tasks; work; work = work->next) {
+        if (!task_is_wanted(work))
+            continue;
+        bool gains = gains_from(plan, work);
+        found.has_gainer |= gains;
+        found.has_other |= !gains;
+        found.has_other_unstarted |= !gains && !work->has_started;
+    }
+    return found;
+}
+
+static bool should_yield(const piece *plan, bool has_arrivals, uint64_t done, uint64_t total) {
     worker *self = plan->owner;
+    if (!plan->may_yield || total - done <= max_u64(self->piece_rows, total / 4))
+        return false;
     uint64_t least, most;
-    bool has_company = (worker_tend_queue(self) && self->owner->flags->parallel > 1) ||
-                       ledger_wants_loan(self->owner->ledger, &least, &most);
-    return plan->may_yield && has_company && total - done > max_u64(self->piece_rows, total / 4);
+    return (has_arrivals && self->owner->flags->parallel > 1 && find_bystanders(plan).has_other_unstarted) ||
+           ledger_wants_loan(self->owner->ledger, &least, &most);
+}
+
+/* For one that no client wants any longer. */
+static bool is_worth_finishing(const piece *plan, uint64_t done, uint64_t total) {
+    bool may_be_retried = false;
+    for (size_t i = 0; i < plan->count; i++)
+        may_be_retried |= task_was_left(plan->lanes[i]->task) && !lane_is_scoring(plan->lanes[i]);
+    if (!may_be_retried || os_interrupted())
+        return false;
+    bystanders waiting = find_bystanders(plan);
+    return waiting.has_gainer || !waiting.has_other || total - done <= total / 4;
 }
 
 static bool on_progress(void *context, const char *stage, uint64_t done, uint64_t total) {
@@ -281,8 +326,8 @@ static bool on_progress(void *context, const char *stage, uint64_t done, uint64_
         read->prefill_done = plan->held_before[i] - reused + (total ? plan->rows[i] * done / total : 0);
         is_wanted |= task_is_wanted(one->task);
     }
-    plan->has_yielded |= should_yield(plan, done, total);
-    return is_wanted && !plan->has_yielded;
+    plan->has_yielded |= should_yield(plan, worker_tend_queue(plan->owner), done, total);
+    return !plan->has_yielded && (is_wanted || is_worth_finishing(plan, done, total));
 }
 
 static bool prepare_feed(const piece *plan, size_t place, sluice_feed *feed, sluice_error *error) {

@@ -33,6 +33,10 @@ bool task_is_wanted(task *work) {
     return !work->job->abandoned || fail(failure, SLUICE_E_CANCELLED, "the client left");
 }
 
+bool task_was_left(const task *work) {
+    return work->job->abandoned && work->job->failure.status == SLUICE_E_CANCELLED;
+}
+
 static size_t longest_reply(const job_request *request, size_t room) {
     if (request->reads_only)
         return 0;

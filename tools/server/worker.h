@@ -74,6 +74,8 @@ typedef struct {
 bool worker_tend_queue(worker *self);
 /* False once the task has failed, or its client has left, or the server is shutting down. */
 bool task_is_wanted(task *work);
+/* Whether that was because its client left. */
+bool task_was_left(const task *work);
 /* Keeps the first cause. Its lanes end in the next round. */
 void task_fail(task *work, const sluice_error *cause);
 
