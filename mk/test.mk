@@ -53,11 +53,11 @@ endif
 $(BUILD)/venv/complete: tests/requirements/test.txt
 	@scripts/make-venv $(@D) $<
 
-# The program with a recorder around its top-k, for tests/support/forcing.py.
-FORCING_OBJECT := $(BUILD)/tests/forcing/choices.o
-TEST_OBJECTS += $(FORCING_OBJECT)
-$(BUILD)/tests/forcing/sluice$(EXE): $(FORCING_OBJECT) $(TOOL_OBJECTS) $(BUILD)/page.o $(BUILD)/internal.a
-	$(call say,LINK)$(LINK) $(call wraps,$<) $^ $(LIBS) -o $@
+# The program with a recorder around its top-k and a brake on its passes, for tests/support/forcing.py.
+FORCING_OBJECTS := $(call objects,$(wildcard tests/forcing/*.c))
+TEST_OBJECTS += $(FORCING_OBJECTS)
+$(BUILD)/tests/forcing/sluice$(EXE): $(FORCING_OBJECTS) $(TOOL_OBJECTS) $(BUILD)/page.o $(BUILD)/internal.a
+	$(call say,LINK)$(LINK) $(call wraps,$(FORCING_OBJECTS)) $^ $(LIBS) -o $@
 
 forcing-program: $(BUILD)/tests/forcing/sluice$(EXE)
 

@@ -20,11 +20,12 @@ MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
     "text": ("kernels",),
     "plan": ("session", "store"),
-    "session": ("model", "gpu", "cpu", "kv", "backend", "kernels"),
+    "session": ("model", "gpu", "cpu", "prompts", "kv", "backend", "kernels"),
     "model": ("executor", "store"),
     "gpu": ("cpu", "executor", "backend", "store"),
     "cpu": ("executor", "store", "kernels"),
     "executor": ("kv", "store", "kernels"),
+    "prompts": ("kv",),
     "kv": ("kernels",),
     "backend": ("kernels",),
     "store": (),

@@ -27,12 +27,19 @@ def pytest_addoption(parser):
 class Sluice:
     """Runs the real program, with a cache folder of its own and no GPU."""
 
-    def __init__(self, program, cache):
-        self.program = program
+    def __init__(self, program, cache, turns_prompt_cache_off=True):
+        self.program, self.turns_prompt_cache_off = program, turns_prompt_cache_off
         self.env = os.environ | {"XDG_CACHE_HOME": str(cache), "CUDA_VISIBLE_DEVICES": "-1"}
 
+    def command(self, *args):
+        """What one test has cached must not reach another, so the prompt cache is off unless a test asks for it."""
+        words = list(map(str, args))
+        if self.turns_prompt_cache_off and words[:1] in (["run"], ["chat"], ["serve"]):
+            words[1:1] = "--prompt-cache", "0"
+        return [self.program, *words]
+
     def __call__(self, *args, status=0, env=None, timeout=600, **options):
-        command = [self.program, *map(str, args)]
+        command = self.command(*args)
         done = subprocess.run(
             command, capture_output=True, encoding="utf-8", env=self.env | (env or {}), timeout=timeout, **options
         )
@@ -43,7 +50,7 @@ class Sluice:
         return json.loads(self(*args, "--json", **options).stdout)
 
     def peak_memory(self, *args, **options):
-        command = [sys.executable, "-c", PEAK_KIB, self.program, *map(str, args)]
+        command = [sys.executable, "-c", PEAK_KIB, *self.command(*args)]
         return int(subprocess.check_output(command, env=self.env, **options)) * 1024
 
     def error(self, *args, status=1, **options):

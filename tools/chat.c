@@ -19,6 +19,7 @@ typedef struct {
     sampling_flags sampling;
     sluice_draft draft;
     float routing;
+    uint64_t prompt_cache;
     model_flags model;
 } settings;
 
@@ -29,6 +30,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, no_history), "--no-history", "do not keep what you type in the cache folder"},
     DRAFT_FLAG(settings, draft),
     ROUTING_FLAG(settings, routing),
+    PROMPT_CACHE_FLAG(settings, prompt_cache),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
     MODEL_FLAGS(settings, model),
@@ -396,6 +398,7 @@ static bool chat(const void *parsed, sluice_error *error) {
     sluice_model *model = NULL;
     if (text_open(&input, given->path, &given->template, &given->model, error))
         model = open_for_chat(given, input.text, error);
+    keep_prompts(model, input.text, given->prompt_cache);
     conversation talk = {.given = given, .text = input.text, .messages = json_array()};
     talk.longest_line = model ? longest_useful_text(sluice_model_describe(model)->context) : 0;
     talk.session = model ? sluice_session_new(model, error) : NULL;
@@ -417,6 +420,6 @@ const cli_command chat_command = {
     .examples = "sluice chat model.slab\n"
                 "sluice chat model.slab --system \"Answer in French.\" --ram 8G --no-think\n",
     .options = CLI_TABLE(options),
-    CLI_DEFAULTS(settings, .sampling = SAMPLING_FLAGS_UNSET),
+    CLI_DEFAULTS(settings, .prompt_cache = SLUICE_PROMPT_CACHE_AUTO, .sampling = SAMPLING_FLAGS_UNSET),
     .run = chat,
 };

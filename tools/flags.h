@@ -35,6 +35,14 @@ extern const float ROUTING_STRENGTHS[];
             "output; it stands for a strength of 0.65 (default: exact)"                                      \
     }
 
+/* The row for a uint64_t that keep_prompts takes, and whose default is SLUICE_PROMPT_CACHE_AUTO. */
+#define PROMPT_CACHE_FLAG(type, member)                                                                      \
+    {                                                                                                        \
+        CLI_FIELD(type, member), "--prompt-cache SIZE",                                                      \
+            "bound on the prompts that are kept in the cache folder, so as not to compute them again; 0 "    \
+            "neither uses nor keeps any (default: 16G, or a quarter of the free space)"                      \
+    }
+
 /* What is not given is left to the container, so the defaults are SAMPLING_FLAGS_UNSET. */
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty;

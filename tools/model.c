@@ -57,6 +57,15 @@ sluice_model *with_routing(sluice_model *model, float strength, sluice_error *er
     return model;
 }
 
+void keep_prompts(sluice_model *model, const sluice_text *text, uint64_t cache_bytes) {
+    if (!model)
+        return;
+    sluice_model_learn_messages(model, text);
+    sluice_error problem;
+    if (!sluice_model_use_prompt_cache(model, NULL, cache_bytes, &problem))
+        cli_note("note: prompts are not kept on disk: %s", problem.message);
+}
+
 static bool same_file(const char *a, const char *b) {
     os_info first, second;
     return os_path_info(a, &first) && os_path_info(b, &second) && os_same_file(&first, &second);

@@ -2,6 +2,7 @@
 #ifndef TOOLS_MODEL_H
 #define TOOLS_MODEL_H
 
+#include "sluice/text.h"
 #include "tools/flags.h"
 
 /* From now on, a mapped container that is cut short ends the program with a clear line. */
@@ -16,6 +17,9 @@ sluice_model *open_drafting_model(const char *path, sluice_options options, slui
 /* Applies --routing, with a note unless it is exact. Returns the model, or closes it and returns NULL.
  * Accepts the NULL of a model that did not open. */
 sluice_model *with_routing(sluice_model *model, float strength, sluice_error *error);
+
+/* Has the model keep its state where messages begin, and applies --prompt-cache. Accepts a NULL model. */
+void keep_prompts(sluice_model *model, const sluice_text *text, uint64_t cache_bytes);
 
 /* Refuses an output that is the file `input`, or one of the mirrors, under any name. */
 bool check_not_input(const char *output, const char *input, const model_flags *flags, sluice_error *error);

@@ -21,6 +21,7 @@ typedef struct {
     sampling_flags sampling;
     sluice_draft draft;
     float routing;
+    uint64_t prompt_cache;
     model_flags model;
 } settings;
 
@@ -35,6 +36,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, json), "--json", "print the new ids, the text and the speed as JSON, at the end"},
     DRAFT_FLAG(settings, draft),
     ROUTING_FLAG(settings, routing),
+    PROMPT_CACHE_FLAG(settings, prompt_cache),
     PROMPT_FLAGS(settings, prompt),
     TEMPLATE_FLAGS(settings, template),
     SAMPLING_FLAGS(settings, sampling),
@@ -185,6 +187,7 @@ static bool run(const void *parsed, sluice_error *error) {
         model =
             open_drafting_model(given->path, options_for(given, input.text, &prompt), given->draft, error);
     model = with_routing(model, given->routing, error);
+    keep_prompts(model, input.text, given->prompt_cache);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
     bool ok = session && answer(given, input.text, session, &prompt, &out, error);
     sluice_model_close(model);
@@ -204,6 +207,6 @@ const cli_command run_command = {
                 "sluice run model.slab -f report.txt --system \"Summarize in three lines.\" --ram 8G\n"
                 "sluice run model.slab --raw -p \"Once upon a time\" -n 64 --temp 0 --json\n",
     .options = CLI_TABLE(options),
-    CLI_DEFAULTS(settings, .sampling = SAMPLING_FLAGS_UNSET),
+    CLI_DEFAULTS(settings, .prompt_cache = SLUICE_PROMPT_CACHE_AUTO, .sampling = SAMPLING_FLAGS_UNSET),
     .run = run,
 };

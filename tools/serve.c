@@ -18,6 +18,7 @@ typedef struct {
     server_flags server;
     sluice_draft draft;
     float routing;
+    uint64_t prompt_cache;
     model_flags model;
 } settings;
 
@@ -45,6 +46,7 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, server.verbose), "--verbose", "log each request even if stderr is not a terminal"},
     DRAFT_FLAG(settings, draft),
     ROUTING_FLAG(settings, routing),
+    PROMPT_CACHE_FLAG(settings, prompt_cache),
     TEMPLATE_FLAGS(settings, server.template),
     SAMPLING_FLAGS(settings, server.sampling),
     MODEL_FLAGS(settings, model),
@@ -83,6 +85,7 @@ static bool listen_and_work(const settings *given, server *owner, sluice_error *
     owner->model =
         with_routing(open_drafting_model(given->path, model, given->draft, error), given->routing, error);
     if (owner->model) {
+        keep_prompts(owner->model, owner->text, given->prompt_cache);
         owner->info = sluice_model_describe(owner->model);
         queue_publish(owner->queue, &(model_report){.gpu = owner->info->gpu});
         daemon = http_start(owner, error);
@@ -145,12 +148,13 @@ const cli_command serve_command = {
     .examples = "sluice serve model.slab\n"
                 "sluice serve model.slab --host 0.0.0.0 --port 8000 --api-key secret --ram 24G\n",
     .options = CLI_TABLE(options),
-    CLI_DEFAULTS(settings, .server = {.host = "127.0.0.1",
-                                      .port = 8080,
-                                      .parallel = NOT_GIVEN,
-                                      .queue = NOT_GIVEN,
-                                      .timeout = 30,
-                                      .max_body = 2 * MIB,
-                                      .sampling = SAMPLING_FLAGS_UNSET}),
+    CLI_DEFAULTS(settings, .prompt_cache = SLUICE_PROMPT_CACHE_AUTO,
+                 .server = {.host = "127.0.0.1",
+                            .port = 8080,
+                            .parallel = NOT_GIVEN,
+                            .queue = NOT_GIVEN,
+                            .timeout = 30,
+                            .max_body = 2 * MIB,
+                            .sampling = SAMPLING_FLAGS_UNSET}),
     .run = serve,
 };

@@ -185,6 +185,29 @@ SLUICE_API bool sluice_session_save(sluice_session *session, const char *path, c
 SLUICE_API bool sluice_session_load(sluice_session *session, const char *path, char **attachment,
                                     sluice_error *error);
 
+/* ---- The prompt cache on disk ----
+ *
+ * A model stores nothing unless it is asked to. From then on, a thread writes the tokens and the state of
+ * prompts that took long to compute, and of sessions that are given back. A prefill or a rewind reads the
+ * longest prefix that any process has stored with the same container, build and settings, and counts it as
+ * reused. */
+
+#define SLUICE_PROMPT_CACHE_AUTO UINT64_MAX
+
+/* The files go to a private folder `prompts` inside `folder`, or with NULL inside Sluice's part of the user's
+ * cache folder. Together they take at most `bytes`; AUTO is 16 GiB, or a quarter of the drive's free space if
+ * that is less. 0 stops reading and writing. That and sluice_model_close wait for the writes that are under
+ * way. Trouble with the drive later on is only a note to the model's monitor. */
+SLUICE_API bool sluice_model_use_prompt_cache(sluice_model *model, const char *folder, uint64_t bytes,
+                                              sluice_error *error);
+
+typedef struct {
+    uint64_t restored_tokens, written_bytes;
+    uint64_t pending; /* prompts that are still being written */
+} sluice_prompt_cache_stats;
+
+SLUICE_API sluice_prompt_cache_stats sluice_model_prompt_cache_stats(sluice_model *model);
+
 /* ---- Drafting ----
  *
  * A draft guesses the next few tokens of a reply. One pass checks them all, and each that is right saves a

@@ -154,7 +154,8 @@ static void spread_tables(const gpu_tier *gpu, const batch *tokens) {
 static void queue_checkpoints(const gpu_tier *gpu, const batch *tokens) {
     for (const batch_sequence *s = tokens->sequences; s < tokens->sequences + tokens->count; s++)
         if (s->kv->next_checkpoints[0])
-            queue_copy(gpu, s->kv->next_checkpoints[0]->host, s->kv->state->device, copy_bytes(gpu, KV_STATE));
+            queue_copy(gpu, s->kv->next_checkpoints[0]->host, s->kv->state->device,
+                       copy_bytes(gpu, KV_STATE));
 }
 
 static void queue_final_residuals(gpu_pass *p) {

@@ -38,6 +38,9 @@ bool gpu_start(gpu_tier *gpu, kv_cache *cache, sluice_error *error);
 /* After a failure: leaves no work in flight, and forgets that the cards have passed their check. */
 void gpu_distrust(gpu_tier *gpu);
 
+/* A hash of what its results depend on: the cards, their driver, the back end and the settings. */
+uint64_t gpu_arithmetic(const gpu_tier *gpu);
+
 /* Downloads the rows that its last pass deferred. */
 bool gpu_fetch_logits(gpu_tier *gpu, deferred_logits logits, float *to, sluice_error *error);
 

@@ -47,6 +47,10 @@ uint64_t passed_key(const gpu_tier *gpu) {
     return key;
 }
 
+uint64_t gpu_arithmetic(const gpu_tier *gpu) {
+    return passed_key(gpu);
+}
+
 /* ---- The file ---- */
 
 static char *list_path(sluice_error *error) {

@@ -12,6 +12,16 @@ void kv_cache_close(kv_cache *cache) {
     }
 }
 
+void kv_cache_lock(const kv_cache *cache) {
+    if (cache->lock)
+        os_mutex_lock(cache->lock);
+}
+
+void kv_cache_unlock(const kv_cache *cache) {
+    if (cache->lock)
+        os_mutex_unlock(cache->lock);
+}
+
 uint64_t kv_cache_bytes(const kv_cache *cache, block_counts more) {
     for (kv_block_kind kind = 0; kind < KV_BLOCK_KINDS; kind++)
         more.of[kind] += cache->pools[kind].used;
@@ -32,22 +42,26 @@ static size_t next_free_slot(const block_pool *pool, size_t slot) {
     return slot;
 }
 
-static void pack(block_pool *pool, uint64_t block_bytes) {
+static void pack(kv_cache *cache, kv_block_kind kind) {
+    block_pool *pool = &cache->pools[kind];
+    uint64_t block_bytes = kv_block_bytes(cache->layout, kind);
     for (size_t hole = 0; pool->slot_count > pool->used; pool->slot_count--) {
         kv_block *last = pool->slots[pool->slot_count - 1];
         if (!last)
             continue;
         const uint8_t *from = last->host;
         hole = next_free_slot(pool, hole);
+        kv_cache_lock(cache);
         place(pool, last, hole, block_bytes);
         memcpy(last->host, from, block_bytes);
+        kv_cache_unlock(cache);
     }
     elastic_resize(&pool->memory, pool->used * block_bytes);
 }
 
 void kv_cache_trim(kv_cache *cache) {
     for (kv_block_kind kind = 0; kind < KV_BLOCK_KINDS; kind++)
-        pack(&cache->pools[kind], kv_block_bytes(cache->layout, kind));
+        pack(cache, kind);
 }
 
 /* Addresses are reserved for one full sequence at first, since a process may have few of them to spare. */
@@ -56,11 +70,12 @@ static bool reserve_addresses(kv_cache *cache, kv_block_kind kind) {
     uint64_t block_bytes = kv_block_bytes(cache->layout, kind);
     uint64_t slots =
         max_u64(kv_blocks_held(cache->layout, cache->context).of[kind], 2 * pool->slot_count + 1);
-    if (!elastic_move(&pool->memory, slots * block_bytes))
-        return false;
-    for (size_t slot = 0; slot < pool->slot_count; slot++)
+    kv_cache_lock(cache);
+    bool ok = elastic_move(&pool->memory, slots * block_bytes);
+    for (size_t slot = 0; ok && slot < pool->slot_count; slot++)
         place(pool, pool->slots[slot], slot, block_bytes);
-    return true;
+    kv_cache_unlock(cache);
+    return ok;
 }
 
 /* Grows a pool whose slots are all taken. */

@@ -36,10 +36,15 @@ typedef struct {
     uint32_t context;
     block_pool pools[KV_BLOCK_KINDS];
     kv_device device; /* all zeros without one */
+    os_mutex *lock;   /* NULL unless another thread reads blocks */
 } kv_cache;
 
 /* Close its sequences first. */
 void kv_cache_close(kv_cache *cache);
+
+/* No block moves between these two, so another thread may read one that it has a reference to. */
+void kv_cache_lock(const kv_cache *cache);
+void kv_cache_unlock(const kv_cache *cache);
 
 /* The memory that it will hold, once trimmed, with `more` blocks. */
 uint64_t kv_cache_bytes(const kv_cache *cache, block_counts more);

@@ -25,8 +25,9 @@ typedef struct {
     kv_block *state;                 /* NULL while it is all zeros */
     kv_checkpoint checkpoints[MAX_CHECKPOINTS];
     uint32_t pinned[MAX_PINNED]; /* lengths whose checkpoints are the last to be dropped */
-    kv_block *next_checkpoints[MAX_CHECKPOINTS]; /* the pass in progress fills them, in its kv_append's order */
-    kv_block *rollback;        /* has the state at `rollback_from`, and the inputs from there to `length` */
+    kv_block
+        *next_checkpoints[MAX_CHECKPOINTS]; /* the pass in progress fills them, in its kv_append's order */
+    kv_block *rollback; /* has the state at `rollback_from`, and the inputs from there to `length` */
     uint32_t rollback_from;
 } kv_sequence;
 
@@ -48,8 +49,8 @@ static inline uint8_t *kv_values(const kv_sequence *sequence, uint32_t layer, ui
 /* ---- Growing: reserve, run the pass, then commit or abort ---- */
 
 typedef struct {
-    uint32_t end;           /* the length after the pass */
-    uint32_t rollback_from; /* NO_ROLLBACK, or the position from which the pass logs recurrent inputs */
+    uint32_t end;              /* the length after the pass */
+    uint32_t rollback_from;    /* NO_ROLLBACK, or the position from which the pass logs recurrent inputs */
     uint32_t checkpoint_count; /* so many places must be free */
     uint32_t checkpoints[MAX_CHECKPOINTS]; /* the lengths at which the pass takes one, in any order */
 } kv_append;

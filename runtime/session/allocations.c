@@ -17,7 +17,7 @@ static uint64_t held_by_cache(const kv_cache *cache, memory_demand demand) {
 
 static uint64_t held_by_sessions(const sluice_model *model, memory_demand demand) {
     demand.cache = demand.cache ? demand.cache : &model->cache;
-    uint64_t bytes = held_by_cache(&model->cache, demand) + drafting_bytes(model);
+    uint64_t bytes = held_by_cache(&model->cache, demand) + drafting_bytes(model) + prompt_cache_bytes(model);
     for (uint32_t i = 0; i < model->predictor_count; i++)
         bytes += held_by_cache(&model->predictors[i].cache, demand);
     for (const sluice_session *session = model->sessions; session; session = session->next)
@@ -49,6 +49,8 @@ bool memory_can_spare(sluice_model *model, memory_demand demand, uint64_t bytes)
 }
 
 bool memory_free_idle_session(sluice_model *model) {
+    if (prompt_cache_await(model))
+        return true;
     sluice_session *oldest = NULL;
     for (sluice_session *session = model->sessions; session; session = session->next)
         if (session->pooled && !session->in_use)

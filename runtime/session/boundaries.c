@@ -36,7 +36,7 @@ static message_source message_at(const message_headers *headers, const int32_t *
 
 /* Other conversations share all up to the first user message. And when the next one arrives, many templates
  * drop the reasoning from every reply since the last. */
-static void pin_turns(sluice_session *session, const int32_t *ids, uint32_t count) {
+void session_pin_turns(sluice_session *session, const int32_t *ids, uint32_t count) {
     uint32_t first_question = UINT32_MAX, last_answer = 0;
     bool awaits_answer = false;
     for (uint32_t at = 0; at < count; at++) {
@@ -68,7 +68,6 @@ void session_mark_messages(sluice_session *session, const int32_t *ids, uint32_t
     session->mark_count = 0;
     if (!kv_checkpoint_bytes(session->kv.cache->layout))
         return;
-    pin_turns(session, ids, count);
     uint32_t limit = checkpoint_limit(session->model);
     for (uint32_t at = session->kv.length + 1; at < count; at++) {
         if (message_at(&session->model->headers, ids + at, count - at) == NO_MESSAGE)

@@ -178,6 +178,7 @@ static bool start(sluice_model *model, const sluice_options *options, sluice_err
 
 /* Leaves only the open container. */
 static void stop(sluice_model *model) {
+    prompt_cache_close(model);
     drafting_close(model);
     while (model->sessions)
         sluice_session_free(model->sessions);

@@ -40,6 +40,8 @@ typedef struct {
     uint32_t rest, next_rest; /* passes until it follows again, and the length of the rest after that */
 } drafting_state;
 
+typedef struct prompt_cache prompt_cache;
+
 struct sluice_model {
     container *file;
     host_trunk trunk;
@@ -52,6 +54,7 @@ struct sluice_model {
     uint32_t predictor_count;
     drafting_state drafting;
     message_headers headers;
+    prompt_cache *prompts; /* may be NULL */
 
     memory_budget budget;
     uint64_t first_reserved; /* by the caller's options */
@@ -70,6 +73,8 @@ struct sluice_model {
 /* Chat templates rewrite the last few tokens of a prompt when the next turn arrives. */
 enum { REWRITTEN_TOKENS = 8 };
 
+#define UNKNOWN_ROUTING (-1.0f)
+
 typedef struct follower follower;
 
 struct sluice_session {
@@ -86,9 +91,12 @@ struct sluice_session {
     int32_t *ids;           /* [session_length] */
     uint32_t target;        /* the length that the feed in progress leads to */
     uint32_t prompt_length; /* of the last prefill; what follows was generated */
+    uint32_t prompt_end;    /* of the prompt that it was last rewound for, which may come in several feeds */
     uint32_t known_opening; /* the next prompt's prefix that another pooled prompt also has */
     uint32_t pass_end;      /* 0, or a length at which a pass of the prompt must end */
     uint32_t marks[MAX_CHECKPOINTS], mark_count; /* where the prompt's messages begin, in order */
+    uint32_t stored;                             /* the tokens that the prompt cache has no need of */
+    float routing; /* the strength under which all of its state was computed, or UNKNOWN_ROUTING */
     float *logits;
     bool has_logits; /* there, or as the last of `deferred` */
     bool defers_logits;
@@ -149,7 +157,8 @@ bool memory_claim(sluice_model *model, memory_demand demand, uint64_t extra);
  */
 bool memory_can_spare(sluice_model *model, memory_demand demand, uint64_t bytes);
 
-/* Frees the pooled session that has been idle longest. False if there is none. */
+/* Waits for a write of the prompt cache, or else frees the pooled session that has been idle longest. False
+ * if there is neither. */
 bool memory_free_idle_session(sluice_model *model);
 /* Frees one thing that only saves time: an idle session, or else a checkpoint or a rollback block. */
 bool memory_reclaim(sluice_model *model, sluice_error *error);
@@ -195,8 +204,33 @@ void session_touch(sluice_session *session);
 
 /* The most that a session may have. */
 uint32_t checkpoint_limit(const sluice_model *model);
-/* For a prompt of which the session holds a prefix: sets its marks, and pins the checkpoints that matter most. */
+/* For a prompt of which the session holds a prefix: the first pins the checkpoints that matter most, and the
+ * second sets the marks. */
+void session_pin_turns(sluice_session *session, const int32_t *ids, uint32_t count);
 void session_mark_messages(sluice_session *session, const int32_t *ids, uint32_t count);
+
+/* ---- prompt_cache.c: a model without one does nothing here ---- */
+
+/* Waits for what is being written. */
+void prompt_cache_close(sluice_model *model);
+
+/* For a session that holds a prefix of the prompt: gives it a longer one, if the disk has that. */
+void prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count);
+
+/* For each pass of prompts, and then for each of its feeds. */
+void prompt_cache_time_pass(sluice_model *model, uint32_t rows, double seconds);
+void prompt_cache_after_pass(const sluice_feed *feed);
+/* For a session that falls idle. */
+void prompt_cache_store(sluice_session *session);
+/* For one that has gained state from that position on. */
+void session_note_routing(sluice_session *session, uint32_t from);
+
+/* The memory that pending writes hold, apart from their blocks. */
+uint64_t prompt_cache_bytes(const sluice_model *model);
+/* Frees that of the writes that are done. */
+void prompt_cache_collect(sluice_model *model);
+/* The same, once one more is done. False if none is pending. */
+bool prompt_cache_await(sluice_model *model);
 
 /* ---- logits.c ---- */
 

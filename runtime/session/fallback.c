@@ -31,6 +31,7 @@ void fallback_close(fallback_state *fallback) {
 
 static void lose_state(sluice_session *session) {
     session->lost = session_length(session);
+    session->stored = 0;
     kv_truncate(&session->kv, 0);
     kv_abort(&session->kv);
     kv_drop_rollback(&session->kv);
@@ -53,6 +54,8 @@ static bool replace_store(sluice_model *model, store *experts) {
 
 /* Frees all that it can for the trunk. The model keeps the least of stores, since any call may want one. */
 static bool leave_gpu(sluice_model *model, sluice_error *error) {
+    while (prompt_cache_await(model))
+        continue;
     for (sluice_session *session = model->sessions; session; session = session->next)
         if (!session_predicts(session))
             lose_state(session);

@@ -107,6 +107,7 @@ void sluice_session_give_back(sluice_session *session) {
     if (!session)
         return;
     sluice_model *model = session->model;
+    prompt_cache_store(session);
     session->borrowed = false;
     session->pooled = true;
     if (!session_length(session))

@@ -276,6 +276,7 @@ static bool read_session(sluice_session *session, os_file *file, const state_hea
             return damaged(file, error);
     session->prompt_length = header->prompt_length;
     session->has_logits = header->has_logits;
+    session->routing = UNKNOWN_ROUTING; /* and so are its kernels, so it never reaches the prompt cache */
     return true;
 }
 

@@ -169,6 +169,7 @@ static void plan_checkpoints(scheduler *work, uint32_t index, memory_demand *dem
 }
 
 static bool prepare_pass(scheduler *work, sluice_error *error) {
+    prompt_cache_collect(work->model);
     if (work->request->is_prompt)
         drafting_free_logits(work->model); /* its experts have more use for the room */
     memory_demand demand;
@@ -225,6 +226,7 @@ static void commit(const sluice_feed *feed, const batch_sequence *s) {
     size_t vocabulary = session->model->info.vocabulary;
     memmove(session->ids + s->position, s->ids, s->rows * sizeof *s->ids);
     kv_commit(s->kv, s->append);
+    session_note_routing(session, s->position);
     if (s->final_residual)
         apply_final_norm(session, s);
     session->model->tokens += session_predicts(session) ? 0 : s->rows;
@@ -241,9 +243,18 @@ static bool report_standstill(void *context, const char *task, uint64_t done, ui
     return report_progress(work->request->monitor, "moving to the CPU", work->done, work->total, NULL);
 }
 
+static void offer_to_prompt_cache(const scheduler *work, double seconds) {
+    if (!work->request->is_prompt || work->pipeline != &work->model->pipeline)
+        return;
+    prompt_cache_time_pass(work->model, work->pass.rows, seconds);
+    for (uint32_t i = 0; i < work->pass.count; i++)
+        prompt_cache_after_pass(work->owners[i]);
+}
+
 /* One sequence's bad logits do not cost the others their tokens, unless a GPU is to blame. After a fall-back,
  * the rows that were not committed are still to do. */
 static bool run_pass(scheduler *work, sluice_error *error) {
+    double start = os_seconds();
     bool computed = compute(work, error), ok = true;
     for (uint32_t i = 0; i < work->pass.count; i++) {
         const batch_sequence *s = &work->pass.sequences[i];
@@ -261,6 +272,8 @@ static bool run_pass(scheduler *work, sluice_error *error) {
         ok = false;
     }
     followers_advance(work->owners, &work->pass);
+    if (ok)
+        offer_to_prompt_cache(work, os_seconds() - start);
     return ok;
 }
 

@@ -144,6 +144,7 @@ bool sluice_session_feed(sluice_session *session, const int32_t *ids, size_t cou
 /* ---- Going back ---- */
 
 static void forget_the_end(sluice_session *session) {
+    session->stored = (uint32_t)min_u64(session->stored, session->kv.length);
     session->prompt_length = (uint32_t)min_u64(session->prompt_length, session_length(session));
     session_drop_logits(session);
     follower_cut(session);
@@ -235,6 +236,9 @@ bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t c
     uint32_t opening = (uint32_t)max_u64(min_u64(common, session->prompt_length), session->known_opening);
     session->known_opening = 0;
     rewind_to(session, common);
+    session->prompt_end = (uint32_t)count;
+    session_pin_turns(session, ids, (uint32_t)count);
+    prompt_cache_restore(session, ids, (uint32_t)count);
     session_mark_messages(session, ids, (uint32_t)count);
     session->pass_end = checkpoint_for_opening(session, opening);
     return true;
@@ -258,6 +262,8 @@ void session_share_prefix(sluice_session *to, sluice_session *from, uint32_t len
     to->lost = length == session_length(from) ? from->lost : 0;
     memcpy(to->ids, from->ids, session_length(to) * sizeof *to->ids);
     to->prompt_length = (uint32_t)min_u64(from->prompt_length, session_length(to));
+    to->stored = (uint32_t)min_u64(from->stored, to->kv.length);
+    to->routing = from->routing;
     session_drop_logits(to);
     to->has_logits =
         from->has_logits && session_length(to) == session_length(from) && session_fetch_logits(from);

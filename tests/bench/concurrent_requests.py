@@ -41,6 +41,7 @@ def ask(url: str, body: Json) -> Json:
 @contextlib.contextmanager
 def server(args: argparse.Namespace) -> Iterator[str]:
     command = [args.sluice, "serve", str(args.slab), "--port", "0", "--gpu", "off", "--no-heat", "--draft", "off"]
+    command += ["--prompt-cache", "0"]
     with subprocess.Popen([*command, *args.flags], stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             assert process.stderr

@@ -78,6 +78,7 @@ CHANGES = {"rewrite code": "LATE_FEE = 12", "rewrite text": "Friday"}
 
 def generate(args: argparse.Namespace, prompt: str, draft: str) -> Result:
     command = [args.sluice, "run", str(args.slab), "-p", prompt, "-n", str(args.tokens), "--draft", draft]
+    command += ["--prompt-cache", "0"]
     command += ["--temp", str(args.temp), "--seed", "1", "--json", "--no-heat", "--gpu", "off", *args.flags]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     if done.returncode:

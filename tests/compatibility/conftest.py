@@ -28,7 +28,8 @@ def released_tree(request):
 @pytest.fixture(scope="session")
 def released(sluice, released_tree, tmp_path_factory):
     """As `sluice`, for the released program."""
-    return type(sluice)(str(released_tree / "build" / "sluice"), tmp_path_factory.mktemp("released-cache"))
+    cache = tmp_path_factory.mktemp("released-cache")
+    return type(sluice)(str(released_tree / "build" / "sluice"), cache, turns_prompt_cache_off=False)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ class Killer:
     """Kills a command at a random moment of its life. A longer or shorter life shifts the moments."""
 
     def __init__(self, sluice, env, *args):
-        self.command, self.env = [sluice.program, *map(str, args)], sluice.env | env
+        self.command, self.env = sluice.command(*args), sluice.env | env
         self.chance, self.seconds, self.count = random.Random(1), 0.01, 0
 
     def start(self):

@@ -31,12 +31,24 @@ class Run(NamedTuple):
             yield Choice(words[start : start + count].view(np.float32), words[start + count : at])
 
 
-def run(sluice, model, ids, *flags, like=None):
-    """With `like`, an earlier run of the same ids and --batch, it takes that one's choices."""
+def forcing_copy(sluice):
     forcing = copy.copy(sluice)
     program = Path(sluice.program)
     forcing.program = program.parent / "tests" / "forcing" / program.name
     assert forcing.program.exists(), f"{forcing.program} is missing; run `make forcing-program`"
+    return forcing
+
+
+def paced(sluice, token_seconds):
+    """Like `sluice`, but each token takes that much longer. See tests/forcing/pace.c."""
+    slow = forcing_copy(sluice)
+    slow.env = sluice.env | {"TOKEN_SECONDS": str(token_seconds)}
+    return slow
+
+
+def run(sluice, model, ids, *flags, like=None):
+    """With `like`, an earlier run of the same ids and --batch, it takes that one's choices."""
+    forcing = forcing_copy(sluice)
     with tempfile.TemporaryDirectory() as folder:
         record, forced = Path(folder) / "record", Path(folder) / "forced"
         forcing.env = sluice.env | {"RECORD_CHOICES": str(record)}

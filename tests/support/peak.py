@@ -51,7 +51,7 @@ class Budget:
 def run_within(sluice, mebibytes, *args, status=0, **options):
     """Runs a command under that budget, and checks its peak whether it succeeds or not."""
     with Budget(sluice, mebibytes) as budget:
-        command = [*budget.launcher, sluice.program, *map(str, args), *budget.flags]
+        command = [*budget.launcher, *sluice.command(*args), *budget.flags]
         done = subprocess.run(command, capture_output=True, encoding="utf-8", env=sluice.env, timeout=600, **options)
     assert done.returncode in ((0, 1) if status is None else (status,)), done.stderr
     done.peak = budget.peak

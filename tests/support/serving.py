@@ -107,7 +107,7 @@ def joined(chunks, field):
 @contextlib.contextmanager
 def serving(sluice, model, *flags, launcher=()):
     """On one thread unless the flags say otherwise: a tiny model gains nothing from more."""
-    command = [*launcher, sluice.program, "serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
+    command = [*launcher, *sluice.command("serve", model, "--port", 0, "--threads", 1, *flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=sluice.env) as process:
         try:
             log = ""
@@ -116,7 +116,8 @@ def serving(sluice, model, *flags, launcher=()):
                 assert line, log
                 log += line
             yield Server(process, int(address[1]))
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(30) == 0, process.stderr.read()
+            if process.returncode != -signal.SIGKILL:  # which the test sent, and waited for
+                process.send_signal(signal.SIGTERM)
+                assert process.wait(30) == 0, process.stderr.read()
         finally:
             process.kill()

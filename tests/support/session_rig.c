@@ -192,7 +192,8 @@ static bool take_step(exercise *work) {
 static void assert_within_budget(const sluice_model *model) {
     sluice_stats stats;
     sluice_model_stats(model, &stats);
-    uint64_t held = model->scratch.held + stats.store.cached_bytes + model->drafting.states.held;
+    uint64_t held = model->scratch.held + stats.store.cached_bytes + model->drafting.states.held +
+                    prompt_cache_bytes(model);
     for (kv_block_kind kind = 0; kind < KV_BLOCK_KINDS; kind++)
         held += model->cache.pools[kind].memory.held + model->predictors->cache.pools[kind].memory.held;
     assert_in_range(held, 0, model->budget.room);
@@ -203,6 +204,8 @@ static void free_sessions(exercise *work) {
         sluice_session_free(work->sessions[i]);
         work->sessions[i] = NULL;
     }
+    while (prompt_cache_await(work->model))
+        continue;
     for (kv_block_kind kind = 0; kind < KV_BLOCK_KINDS; kind++)
         assert_int_equal(work->model->cache.pools[kind].used, 0);
 }

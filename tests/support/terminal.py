@@ -55,7 +55,7 @@ def terminal(sluice, *args, columns=80):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(ours, (24, columns))
     process = subprocess.Popen(
-        [sluice.program, *map(str, args)],
+        sluice.command(*args),
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,

@@ -31,6 +31,7 @@ typedef struct job {
 /* What only the model's thread can know. */
 typedef struct {
     sluice_stats stats;
+    sluice_prompt_cache_stats prompt_cache;
     const char *gpu; /* as in the model's info */
     uint64_t paused, evictions, decode_steps;
     double prefill_seconds, decode_seconds;

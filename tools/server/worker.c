@@ -11,6 +11,7 @@
 
 static void publish(worker *self) {
     sluice_model_stats(self->owner->model, &self->report.stats);
+    self->report.prompt_cache = sluice_model_prompt_cache_stats(self->owner->model);
     self->report.gpu = self->owner->info->gpu;
     self->report.paused = room_paused_count(self);
     queue_publish(self->owner->queue, &self->report);
