@@ -22,7 +22,7 @@ WORDS_FROM = {
     "description": "container",
     "hub": "convert/source",
     "reply": "runtime/text/reply",
-    "request": "runtime/text/reply",
+    "request": "tools/server/api",
     "safetensors": "convert/source",
     "template": "runtime/text/jinja",
     "tokenizer": "runtime/text/tokenizer",

@@ -174,6 +174,40 @@ def trace(sluice, folder):
     yield b"# layers=2 experts=8 top_k=2\n" + b"0 1 2 3\n1 7 3 4\r\n5 6 0 2\n" * 4
 
 
+def responses_bodies():
+    schema = TOOLS[0]["function"]["parameters"]
+    custom = {"type": "custom", "name": "c", "description": "d", "format": {"definition": "a"}}
+    tools = [{"type": "function", "name": "f", "parameters": schema}, {"type": "web_search"}]
+    tools += [{"type": "namespace", "name": "n", "description": "d", "tools": [custom]}]
+    items = [
+        {"role": "developer", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "id": "r", "summary": [{"text": "b"}], "content": []},
+        {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "c"}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "custom_tool_call", "call_id": "2", "namespace": "n", "name": "c", "input": "d"},
+        {"type": "function_call_output", "call_id": "1", "output": "e"},
+        {"type": "additional_tools", "tools": [custom]},
+    ]
+    yield {"input": items, "instructions": "a", "tools": tools, "reasoning": {"effort": "low"}, "include": ["a"]}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": tools[:1]}
+    yield {"input": "a", "tools": tools, "tool_choice": allowed, "max_output_tokens": 9}
+    yield {"input": "a", "text": {"format": {"type": "json_schema", "schema": schema}, "verbosity": "low"}}
+
+
+def messages_bodies():
+    schema, words = TOOLS[0]["function"]["parameters"], {"type": "text", "text": "a"}
+    found = [{"type": "search_result", "title": "t", "content": [words]}, {"type": "tool_reference", "tool_name": "f"}]
+    found += [{"type": "document", "context": "c", "source": {"type": "content", "content": [words]}}]
+    said = [{"type": "thinking", "thinking": "b"}, words, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+    results = [{"type": "tool_result", "tool_use_id": "1", "content": found, "is_error": True}, words]
+    messages = [{"role": role, "content": x} for role, x in (("user", "a"), ("assistant", said), ("user", results))]
+    asked = {"messages": messages, "tools": [{"name": "f", "input_schema": schema}]}
+    yield asked | {"system": [words], "thinking": {"type": "enabled", "budget_tokens": 9}, "stop_sequences": ["o."]}
+    yield asked | {"tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True}}
+    output = {"format": {"type": "json_schema", "schema": schema}, "effort": "low"}
+    yield {"messages": [messages[0], {"role": "assistant", "content": "{"}], "output_config": output}
+
+
 def request(sluice, folder):
     common = {"max_tokens": 9, "stop": ["a"], "temperature": 0.5, "top_k": 4, "seed": 1, "logit_bias": {"5": -3}}
     streamed = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True, "top_logprobs": 2}
@@ -183,6 +217,12 @@ def request(sluice, folder):
         yield join(body | (streamed if index % 2 else options), reply, "{#" + reply + "#}" + reciter.TEMPLATE)
     for prompt in ("Once", [1, 2], ["a"]):
         yield join({"prompt": prompt, "logprobs": 2, "echo": False} | common, "upon", reciter.TEMPLATE)
+    yield join({"prompt": ["é", [1, 2]], "logprobs": 1, "echo": True, "n": 2, "stream": True}, "a", reciter.TEMPLATE)
+    yield join({"content": "é", "with_pieces": True, "return_token_strs": True, "tokens": [1]}, "", reciter.TEMPLATE)
+    edit = '<tool_call>{"name": "n__c", "arguments": {"input": "a\\n\\ud83d\\ude00"}}</tool_call>'
+    for body in (*responses_bodies(), *messages_bodies()):
+        for stream in False, True:
+            yield join(body | {"stream": stream}, REPLIES[0] + edit, reciter.TEMPLATE)
 
 
 def reply(sluice, folder):

@@ -1,12 +1,14 @@
 """What the server answers."""
 
 import json
+import re
+import signal
 
 import numpy as np
 import pytest
 from support import models
 from support.reciter import reciter
-from support.serving import CHAT, TEXT, joined, serving, user
+from support.serving import CHAT, MESSAGES, RESPONSES, TEXT, joined, serving, user
 
 HELLO = {"messages": user("hello"), "temperature": 0, "max_tokens": 24}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("add", "now")]
@@ -100,17 +102,34 @@ def test_special_tokens_in_a_message_stay_text(server):
     assert tokens([{"type": "text", "text": "hello"}]) == tokens("hello")
 
 
+def in_each_dialect(text):
+    chat = {"messages": user(text)}
+    return (CHAT, chat), (TEXT, {"prompt": text}), (RESPONSES, {"input": text}), (MESSAGES, chat)
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_past_the_context_is_refused_before_any_stream(sluice, model, stream):
-    with serving(sluice, model, "--ctx", 64) as small:
-        error = small.error(TEXT, {"prompt": [1] * 65, "stream": stream})
-    assert error["code"] == "context_length_exceeded" and "65" in error["message"] and "64" in error["message"]
+def test_a_prompt_past_the_context_is_refused_before_any_stream(server, stream):
+    """In the words by which litellm, LangChain and Claude Code know it."""
+    for path, body in in_each_dialect("~" * 2100):
+        error = server.json(path, body | {"stream": stream}, status=400)["error"]
+        assert re.match(r"prompt is too long: 21\d\d tokens > 2047 maximum", error["message"])
+        assert "This model's maximum context length is 2048 tokens" in error["message"]
+        assert path == MESSAGES or error["code"] == "context_length_exceeded"
 
 
 def test_a_huge_prompt_is_refused_untokenized(server):
-    for path, body in ((CHAT, {"messages": user("a" * 1_500_000)}), (TEXT, {"prompt": "a" * 1_500_000})):
-        error = server.error(path, body)
-        assert error["code"] == "context_length_exceeded" and "bytes" in error["message"]
+    for path, body in in_each_dialect("a" * 1_500_000):
+        error = server.json(path, body, status=400)["error"]
+        assert re.match(r"prompt is too long: 15\d{5} bytes", error["message"])
+        assert path == MESSAGES or error["code"] == "context_length_exceeded"
+
+
+def test_the_server_caps_replies(sluice, model):
+    with serving(sluice, model, "--max-tokens", 5) as capped:
+        for path, body in in_each_dialect("hi"):
+            for limit, count in (None, 5), (-1, 5), (9, 5), (3, 3):
+                usage = capped.json(path, body | {"max_tokens": limit, "ignore_eos": True})["usage"]
+                assert usage.get("completion_tokens", usage.get("output_tokens")) == count
 
 
 @pytest.mark.parametrize("limit", [32000, -1])
@@ -130,6 +149,10 @@ def test_max_tokens_is_limited_to_the_room_left(sluice, model, limit):
         ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
         ("tools", [1]),
         ("audio", {}),
+        ("functions", [{"name": "f"}]),
+        ("grammar", "root ::= [a]"),
+        ("dry_multiplier", 0.8),
+        ("images", ["data:,"]),
         ("temperature", "hot"),
         ("temperature", -1),
         ("max_tokens", 0),
@@ -172,6 +195,24 @@ def test_other_spellings_of_a_request(server):
     assert content(server.json(CHAT, body)) == content(server.json(CHAT, HELLO))
 
 
+def test_keys_of_other_servers_are_honoured(sluice, server):
+    assert server.json(CHAT, {"messages": user("hi"), "n_predict": 3})["usage"]["completion_tokens"] == 3
+    neutral = {"prompt_cache_options": {"ttl": "30m"}, "timings_per_token": True, "stop": "", "dry_multiplier": 0}
+    neutral |= {"grammar": "", "functions": [], "stop_token_ids": [], "logit_bias": [], "verbosity": "low"}
+    assert content(server.json(CHAT, HELLO | neutral)) == content(server.json(CHAT, HELLO))
+
+
+def test_an_unknown_key_is_noted_once_as_text(sluice, model):
+    with serving(sluice, model) as server:
+        for path, body in in_each_dialect("hi"):
+            server.json(path, body | {"max_tokens": 1, "new_key": 1, "a\nb\x1b[2J": {}, "unset": None})
+        server.json(CHAT, HELLO | {f"key{number}": 1 for number in range(1000)})
+        server.process.send_signal(signal.SIGTERM)
+        log = server.process.stderr.read().splitlines()
+    assert [re.search("'(.*)'", line)[1] for line in log[:3]] == ["new_key", "a?b?[2J", "key0"]
+    assert len(log) == 128 and "not logged" in log[-1]
+
+
 def test_reasoning_and_tool_calls(sluice, tmp_path):
     asked = {"messages": user("hi"), "tools": TOOLS}
     with serving(sluice, reciter(sluice, tmp_path, ["<think>", "Hm.", "</think>", *CALLS])) as server:
@@ -211,7 +252,12 @@ def test_damaged_weights_are_an_error_and_the_server_stays_up(sluice, model, tmp
     with serving(sluice, tmp_path / "m.slab") as server:
         assert server.error(CHAT, HELLO, status=500)["type"] == "server_error"
         assert server.fetch(CHAT, HELLO | {"stream": True}).text.startswith('data: {"error"')
-        assert server.metrics()["requests_failed_total"] == 2
+        assert server.json(MESSAGES, HELLO, status=500)["error"]["type"] == "api_error"
+        assert server.events(MESSAGES, HELLO)[-1]["error"]["type"] == "api_error"
+        *_, error, failed = server.events(RESPONSES, {"input": "hello"})
+        assert (error["type"], failed["type"]) == ("error", "response.failed")
+        assert "damaged" in error["message"] == error["error"]["message"] == failed["response"]["error"]["message"]
+        assert server.metrics()["requests_failed_total"] == 5
 
 
 def test_metrics_and_the_map_follow_the_work(sluice, model):

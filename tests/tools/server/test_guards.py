@@ -10,7 +10,7 @@ import time
 import pytest
 from support import models
 from support.reciter import reciter
-from support.serving import CHAT, TEXT, serving
+from support.serving import CHAT, MESSAGES, RESPONSES, TEXT, serving, user
 
 HI = {"prompt": "hi", "max_tokens": 4, "temperature": 0}
 LONG = {"prompt": [7] * 100000}  # minutes of prefill with SLOW
@@ -36,6 +36,32 @@ def test_a_wrong_key(server, value):
     headers = {"Authorization": value} if value else {}
     for path, body in ((TEXT, HI), ("/v1/models", None), ("/metrics", None), ("/status", None)):
         assert server.error(path, body, status=401, headers=headers)["code"] == "invalid_api_key"
+
+
+def test_either_header_may_have_the_key(server):
+    for headers in {"X-Api-Key": "sesame"}, KEY | {"x-api-key": "other"}:
+        server.fetch(MESSAGES, {"messages": user("hi"), "max_tokens": 1}, headers=headers)
+    for path in RESPONSES, "/tokenize", "/detokenize":
+        server.error(path, {}, status=401, headers={"x-api-key": "sesam"})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "type"),
+    [
+        (MESSAGES, {}, {}, 401, "authentication_error"),
+        (f"{MESSAGES}/count_tokens", {}, {"x-api-key": ""}, 401, "authentication_error"),
+        ("/v1/models", None, {"anthropic-version": "2023-06-01"}, 401, "authentication_error"),
+        (MESSAGES, {}, KEY | {"Host": "other.example"}, 403, "permission_error"),
+        (MESSAGES, {}, KEY | {"Origin": "http://other.example"}, 403, "permission_error"),
+        (f"{MESSAGES}/batches", {}, KEY, 404, "not_found_error"),
+        (MESSAGES, None, KEY, 405, "invalid_request_error"),
+        (MESSAGES, {"system": "a" * 5000}, KEY, 413, "request_too_large"),
+        (MESSAGES, b"{", KEY, 400, "invalid_request_error"),
+    ],
+)
+def test_anthropics_clients_are_refused_in_their_words(server, path, body, headers, status, type):
+    refusal = server.json(path, body, status=status, headers=headers)
+    assert (refusal["type"], refusal["error"]["type"]) == ("error", type)
 
 
 def test_the_page_and_health_need_no_key(server):
@@ -123,6 +149,22 @@ def test_work_stops_when_the_client_leaves_during_prefill(sluice, slow_model, st
             server.wait_for(requests_running=1)
         server.wait_for(timeout=2, requests_running=0, requests_abandoned_total=1)
         assert server.json(TEXT, {"prompt": [7] * 40})["choices"][0]["text"] == "all well"
+
+
+def test_a_long_prefill_has_events_of_life(sluice, slow_model):
+    """Codex takes no comment for one."""
+    text = "~" * 100000
+    with (
+        serving(sluice, slow_model, *SLOW) as server,
+        server.start(MESSAGES, {"messages": user(text), "stream": True}) as messages,
+        server.start(RESPONSES, {"input": text, "stream": True}) as responses,
+    ):
+        for connection, names in (
+            (messages, ["message_start", "ping"]),
+            (responses, ["response.created", "response.in_progress", "response.in_progress"]),
+        ):
+            events = (line.decode().split()[1] for line in connection.getresponse() if line.startswith(b"event: "))
+            assert [next(events) for _ in names] == names
 
 
 def raw_request(body, version="1.1"):

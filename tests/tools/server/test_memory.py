@@ -9,7 +9,7 @@ import pytest
 from support import models
 from support.peak import least_budget, serving_within
 from support.reciter import reciter
-from support.serving import CHAT, TEXT, user
+from support.serving import CHAT, MESSAGES, RESPONSES, TEXT, user
 
 HI = {"messages": user("hi"), "max_tokens": 2}
 # Each token comes to 1.5 KiB, so these outgrow what a socket buffers.
@@ -44,6 +44,22 @@ def test_a_body_waits_for_the_memory_that_parsing_holds(sluice):
     with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
         for _ in range(2):
             assert [status for status, _ in server.together(CHAT, bodies)] == [200] * 3
+
+
+def test_what_a_dialect_makes_of_a_body_is_counted(sluice):
+    """Each is small beside its translation, its echo or its list of pieces."""
+    calls = [{"type": "tool_use", "name": "f"}] * 10_000
+    spaces = [{"type": "namespace", "name": "n" * 100_000, "tools": [{"type": "custom", "name": "a"}] * 5000}]
+    bodies = [
+        (MESSAGES, HI | {"messages": [{"role": "assistant", "content": calls}, *user("hi")]}),
+        (RESPONSES, {"input": "hi", "tools": spaces}),
+        (RESPONSES, {"input": "hi", "max_tokens": 1, "stream": True, "metadata": {"a": "b" * 1_900_000}}),
+        ("/tokenize", {"content": "~ " * 500_000, "with_pieces": True}),
+    ]
+    with tightest(sluice, models.container(sluice), "--ctx", 2048) as server:
+        for path, body in bodies:
+            assert server.together(path, [body])[0][0] in (200, 400, 413)
+        server.json(CHAT, HI)
 
 
 def call_with_values(count):

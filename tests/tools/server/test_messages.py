@@ -107,6 +107,12 @@ def test_it_thinks_only_when_asked(server, thinking):
     assert_last_prompt(server, count, AS_CHAT | {"messages": user(str(thinking)), "reasoning_effort": "none"})
 
 
+@pytest.mark.parametrize("spelling", [{"enable_thinking": False}, {"think": False}, {"reasoning": {"enabled": False}}])
+def test_other_spellings_of_the_switch(server, spelling):
+    tokens = server.json("/tokenize", {"messages": user("hi")} | spelling)["tokens"]
+    assert server.json("/detokenize", {"tokens": tokens})["content"].startswith("False|")
+
+
 def test_a_last_message_of_the_assistant_is_continued(server):
     begun = [*user("hi"), {"role": "assistant", "content": "One "}]
     assert server.json(MESSAGES, ASKED | {"messages": begun})["content"][0] == text("moment.")

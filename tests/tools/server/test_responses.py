@@ -122,6 +122,7 @@ def test_one_call_or_none(server):
         ("tools", [{"type": "function"}], "name"),
         ("tool_choice", {"type": "web_search"}, "only a function"),
         ("tool_choice", {"type": "function", "name": "shut"}, "shut"),
+        ("tool_choice", {"type": "allowed_tools", "tools": [{"type": "function", "name": "shut"}]}, "shut"),
         ("text", {"format": {"type": "yaml"}}, "json_schema"),
         ("instructions", ["a"], "string"),
         ("input", None, "missing"),

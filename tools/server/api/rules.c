@@ -90,7 +90,7 @@ static bool allow_only(request_reader *in, const json_t *allowed) {
     bool ok = (in->allowed = json_object());
     for (size_t i = 0; ok && i < json_array_size(tools); i++) {
         const char *name = json_string_value(name_of(json_array_get(tools, i)));
-        ok = !name || json_object_set(in->allowed, name, json_true()) == 0;
+        ok = !name || json_object_set(in->allowed, name, json_false()) == 0;
     }
     return ok || fail_memory(in->error);
 }
@@ -113,11 +113,32 @@ bool read_parallel_calls(request_reader *in, const parameter *row, json_t *value
     return json_is_boolean(value) || must_be(in, "true or false");
 }
 
-static bool offers(const json_t *tools, const char *name) {
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (is_word(name_of(json_array_get(tools, i)), name))
+static bool refuse_name(const request_reader *in, const char *name) {
+    return fail(in->error, SLUICE_E_ARGUMENT, "'%s' names '%.60s', which is not in 'tools'", in->key, name);
+}
+
+static bool check_required(const request_reader *in, const char *name) {
+    for (size_t i = 0; i < json_array_size(in->tools); i++)
+        if (is_word(name_of(json_array_get(in->tools, i)), name))
             return true;
-    return false;
+    return refuse_name(in, name);
+}
+
+static bool keep_allowed(request_reader *in) {
+    for (size_t i = json_array_size(in->tools); i-- > 0;) {
+        const char *name = json_string_value(name_of(json_array_get(in->tools, i)));
+        if (json_object_get(in->allowed, name))
+            json_object_set(in->allowed, name, json_true());
+        else
+            json_array_remove(in->tools, i);
+    }
+    const char *name;
+    json_t *is_offered;
+    json_object_foreach(in->allowed, name, is_offered) {
+        if (json_is_false(is_offered))
+            return refuse_name(in, name);
+    }
+    return true;
 }
 
 bool settle_tools(request_reader *in) {
@@ -125,13 +146,9 @@ bool settle_tools(request_reader *in) {
     in->key = "tools";
     if (in->left_out && !json_array_size(in->tools) && !in->forbids_calls)
         return refuse_tool(in, in->left_out);
-    for (size_t i = json_array_size(in->tools); in->allowed && i-- > 0;)
-        if (!json_object_get(in->allowed, json_string_value(name_of(json_array_get(in->tools, i)))))
-            json_array_remove(in->tools, i);
     in->key = "tool_choice";
-    if (request->tool.size && !offers(in->tools, request->tool.data))
-        return fail(in->error, SLUICE_E_ARGUMENT, "'%s' names '%.60s', which is not in 'tools'", in->key,
-                    request->tool.data);
+    if ((in->allowed && !keep_allowed(in)) || (request->tool.size && !check_required(in, request->tool.data)))
+        return false;
     if (!json_array_size(in->tools) || in->forbids_calls)
         return !request->must_call ||
                fail(in->error, SLUICE_E_ARGUMENT, "'%s' asks for a call, but there are no 'tools'", in->key);
