@@ -9,6 +9,7 @@
 #include "sluice/container.h"
 #include "sluice/convert.h"
 #include "sluice/devices.h"
+#include "sluice/grammar.h"
 #include "sluice/placement.h"
 #include "sluice/reply.h"
 #include "sluice/runtime.h"

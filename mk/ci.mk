@@ -72,7 +72,7 @@ test-threads: $(PYTHON_READY)
 reference-python:
 	$(call cached_venv,reference)
 
-test-reference: all forcing-program reference-python
+test-reference: all forcing-program grammar-probe reference-python
 	@scripts/install-packages package browser
 	$(REFERENCE_PYTHON) -m pytest -q --durations=10 --sluice $(PROGRAM) -m 'reference or slow' $(PYTEST_FLAGS) $(ONLY)
 

@@ -1,13 +1,13 @@
 # The two commands for a fresh machine, and the tests.
 
-.PHONY: packages test demo check check-c check-python test-programs forcing-program
+.PHONY: packages test demo check check-c check-python test-programs forcing-program grammar-probe
 
 packages:
 	@scripts/install-packages build
 
 test:
 	@scripts/install-packages build test
-	@$(MAKE) $(PARALLEL) all test-programs forcing-program $(PYTHON_READY)
+	@$(MAKE) $(PARALLEL) all test-programs forcing-program grammar-probe $(PYTHON_READY)
 	@$(MAKE) --no-print-directory check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
 
 demo: packages
@@ -61,5 +61,13 @@ $(BUILD)/tests/forcing/sluice$(EXE): $(FORCING_OBJECTS) $(TOOL_OBJECTS) $(BUILD)
 
 forcing-program: $(BUILD)/tests/forcing/sluice$(EXE)
 
-check-python: all forcing-program $(PYTHON_READY)
+# Grammars at the end of a pipe, for tests/support/grammars.py.
+GRAMMAR_PROBE := $(BUILD)/tests/runtime/text/grammar/probe
+TEST_OBJECTS += $(GRAMMAR_PROBE).o
+$(GRAMMAR_PROBE)$(EXE): $(GRAMMAR_PROBE).o $(BUILD)/internal.a
+	$(call say,LINK)$(LINK) $^ $(LIBS) -o $@
+
+grammar-probe: $(GRAMMAR_PROBE)$(EXE)
+
+check-python: all forcing-program grammar-probe $(PYTHON_READY)
 	$(PYTHON) -m pytest -q --sluice $(PROGRAM) $(PYTEST_FLAGS) $(ONLY)

@@ -1,10 +1,35 @@
 #include "runtime/text/draft.h"
 
+/* That the model spells forced text as it was guessed. The last token may join with what follows it. */
+#define FORCED_CHANCE 0.9F
+#define LAST_FORCED_CHANCE 0.7F
+
 static void offer_lookup(sluice_generation *self, draft_offer *offer) {
     *offer = (draft_offer){0};
     if (self->lookup && !self->draft)
         offer->count = lookup_guess(self->lookup, self->ids, self->length, offer->chances,
                                     generation_draft_room(self, SLUICE_MAX_ROLLBACK));
+}
+
+/* Where forced text and the guesses so far part, the likelier is kept. */
+static void offer_forced(sluice_generation *self, draft_offer *offer) {
+    int32_t forced[SLUICE_MAX_ROLLBACK], *drafts = self->ids + self->length;
+    offer->count = generation_allowed_drafts(self, offer->count);
+    uint32_t count =
+        self->draft ? 0
+                    : generation_forced_drafts(self, forced, generation_draft_room(self, COUNT_OF(forced)));
+    for (uint32_t i = 0; i < count; i++) {
+        float chance = i + 1 < count ? FORCED_CHANCE : LAST_FORCED_CHANCE;
+        if (i < offer->count && drafts[i] == forced[i]) {
+            offer->chances[i] = fmaxf(offer->chances[i], chance);
+        } else if (i >= offer->count || offer->chances[i] < chance) {
+            drafts[i] = forced[i];
+            offer->chances[i] = chance;
+            offer->count = i + 1;
+        } else {
+            break;
+        }
+    }
 }
 
 /* A generation with drafts needs a row of logits for each, and one for its last token. */
@@ -48,9 +73,13 @@ bool add_drafts(decode_pass *pass) {
         return false;
     draft_setting setting = {drafting_costs(model), pass_rows(pass), .row_limit = drafting_row_limit(model)};
     draft_offer offers[MAX_PASS_GENERATIONS];
-    for (size_t i = 0; i < pass->count; i++)
+    for (size_t i = 0; i < pass->count; i++) {
         offer_lookup(pass->generations[i], &offers[i]);
+        offer_forced(pass->generations[i], &offers[i]);
+    }
     offer_predictions(pass, offers, setting, plan_drafts(offers, pass->count, setting));
     drop_failed(pass, offers);
+    for (size_t i = 0; i < pass->count; i++)
+        offers[i].chosen = generation_allowed_drafts(pass->generations[i], offers[i].chosen);
     return lend_logits(pass, offers);
 }

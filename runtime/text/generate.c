@@ -26,6 +26,7 @@ static void generation_free(sluice_generation *self) {
     stream_free(&self->stream);
     free(self->ids);
     free(self->allowed);
+    matcher_destroy(self->matcher);
     free(self->draft_logits);
     lookup_destroy(self->lookup);
     free(self);
@@ -99,22 +100,6 @@ uint64_t sluice_generation_bytes(const sluice_model *model, size_t length) {
            (uint64_t)length * BYTES_PER_TOKEN;
 }
 
-static size_t mask_bytes(const sluice_generation *self) {
-    return ceil_div(self->choices, 32) * sizeof *self->allowed;
-}
-
-bool sluice_generation_set_mask(sluice_generation *generation, sluice_mask_hook hook, void *context,
-                                sluice_error *error) {
-    if (hook && !generation->allowed)
-        generation->allowed = malloc(mask_bytes(generation));
-    if (hook && !generation->allowed)
-        return fail_memory(error);
-    generation->mask = hook;
-    generation->mask_context = context;
-    sampler_set_mask(generation->sampler, hook ? generation->allowed : NULL);
-    return true;
-}
-
 bool sluice_generation_set_draft(sluice_generation *generation, sluice_draft_hook hook, void *context,
                                  uint32_t max_drafts, sluice_error *error) {
     if (hook && (max_drafts < 1 || max_drafts > SLUICE_MAX_ROLLBACK))
@@ -132,20 +117,6 @@ bool sluice_generation_set_draft(sluice_generation *generation, sluice_draft_hoo
 }
 
 /* ---- A token ---- */
-
-static bool update_mask(sluice_generation *self) {
-    if (!self->mask)
-        return true;
-    memset(self->allowed, 0xff, mask_bytes(self));
-    sluice_error problem = {0};
-    if (self->mask(self->mask_context, self->ids + self->request.prompt_count, generation_reply_length(self),
-                   self->allowed, self->choices, &problem))
-        return true;
-    if (!problem.status)
-        return fail(&self->failure, SLUICE_E_CANCELLED, "the token mask's hook ended the reply");
-    self->failure = problem;
-    return false;
-}
 
 static bool sample(sluice_generation *self, const float *logits, int32_t *id, sluice_logprobs *logprobs) {
     const candidate_list *best = session_candidates(self->session, self->length);
@@ -171,22 +142,27 @@ bool generation_add_token(sluice_generation *self, const float *logits) {
     const sluice_request *request = &self->request;
     sluice_logprobs logprobs;
     sluice_token token = {.logprobs = self->wants_logprobs ? &logprobs : NULL};
-    if (!update_mask(self) || !sample(self, logits, &token.id, &logprobs))
+    if (!generation_update_mask(self) || !sample(self, logits, &token.id, &logprobs))
         return false;
     self->ids[self->length++] = token.id;
-    token.is_stop_id = !request->ignore_stop_ids && text_is_stop_id(self->text, token.id);
+    if (!generation_follow_grammar(self))
+        return false;
+    token.is_stop_id = (!request->ignore_stop_ids || self->matcher) && text_is_stop_id(self->text, token.id);
+    /* A model without stop ids has no other way to end a grammar. */
+    bool stops =
+        token.is_stop_id || (self->matcher && !self->text->stop_ids.count && matcher_is_over(self->matcher));
     bool is_last = self->length == self->max_length;
 
     marked_text bytes = marked_trusted("");
     if (!token.is_stop_id)
         bytes.bytes = sluice_token_bytes(self->text, token.id, &bytes.size);
     size_t sent = self->stream.released;
-    if (!stream_add(&self->stream, bytes, token.is_stop_id || is_last))
+    if (!stream_add(&self->stream, bytes, stops || is_last))
         return fail_memory(&self->failure);
     token.text = buffer_text(&self->stream.text) + sent;
     token.size = self->stream.released - sent;
 
-    finish_if(self, token.is_stop_id, SLUICE_FINISH_STOP_ID);
+    finish_if(self, stops, SLUICE_FINISH_STOP_ID);
     finish_if(self, self->stream.stopped, SLUICE_FINISH_STOP_STRING);
     finish_if(self, generation_reply_length(self) == request->max_tokens, SLUICE_FINISH_LENGTH);
     finish_if(self, is_last, SLUICE_FINISH_CONTEXT);

@@ -1,10 +1,11 @@
-/* The state of a sluice_generation. generate.c samples its tokens, step.c runs the passes, and draft.c adds
- * drafts to them. */
+/* The state of a sluice_generation. generate.c samples its tokens, constraint.c says which it may, step.c
+ * runs the passes, and draft.c adds drafts to them. */
 #ifndef RUNTIME_TEXT_GENERATION_H
 #define RUNTIME_TEXT_GENERATION_H
 
 #include "runtime/session/drafting.h"
 #include "runtime/session/logits.h"
+#include "runtime/text/grammar/matcher.h"
 #include "runtime/text/lookup.h"
 #include "runtime/text/sampler.h"
 #include "runtime/text/stream.h"
@@ -39,6 +40,8 @@ struct sluice_generation {
 
     sluice_mask_hook mask;
     void *mask_context;
+    matcher *matcher;  /* NULL without a grammar */
+    size_t matched;    /* it has taken the ids before this one */
     uint32_t *allowed; /* a bit for each of `choices` */
 
     sluice_draft_hook draft;
@@ -68,6 +71,16 @@ static inline uint32_t generation_draft_room(const sluice_generation *self, uint
  * the session's own. If a GPU was lost with that row, the session drops any later drafts. False after filling
  * `failure`. */
 bool generation_add_token(sluice_generation *self, const float *logits);
+
+/* Fills `allowed` for the next token, and brings the matcher up to `length`. False after filling `failure`.
+ */
+bool generation_update_mask(sluice_generation *self);
+bool generation_follow_grammar(sluice_generation *self);
+
+/* How many of the `count` drafts past `length` the grammar allows, if there is one. */
+uint32_t generation_allowed_drafts(sluice_generation *self, uint32_t count);
+/* Writes the tokens of the text that it forces next, and returns how many. */
+uint32_t generation_forced_drafts(sluice_generation *self, int32_t *drafts, uint32_t capacity);
 
 /* As many sequences as one pass can take. A longer list takes several. */
 enum { MAX_PASS_GENERATIONS = 64 };

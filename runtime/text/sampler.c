@@ -150,9 +150,19 @@ void sampler_set_mask(sampler *self, const uint32_t *allowed) {
     self->allowed = allowed;
 }
 
+/* Most words of a mask allow all their tokens, or none. */
 static void apply_mask(sampler *self) {
-    for (size_t id = 0; id < self->vocabulary; id++)
-        self->adjusted[id] = self->allowed[id / 32] >> id % 32 & 1 ? self->adjusted[id] : -INFINITY;
+    for (size_t first = 0; first < self->vocabulary; first += 32) {
+        uint32_t word = self->allowed[first / 32];
+        float *logits = self->adjusted + first;
+        if (word == 0 && first + 32 <= self->vocabulary) {
+            for (size_t i = 0; i < 32; i++)
+                logits[i] = -INFINITY;
+            continue;
+        }
+        for (word = ~word; word && first + (size_t)__builtin_ctz(word) < self->vocabulary; word &= word - 1)
+            logits[__builtin_ctz(word)] = -INFINITY;
+    }
 }
 
 static float repetition_penalty(const sluice_sampling *settings) {

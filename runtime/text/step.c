@@ -54,6 +54,7 @@ static bool ask_for_drafts(sluice_generation *self, size_t *count) {
             return fail(&self->failure, SLUICE_E_ARGUMENT,
                         "the draft hook gave token %d; this model's ids are 0 to %u", drafts[i],
                         self->vocabulary - 1);
+    *count = generation_allowed_drafts(self, (uint32_t)*count);
     return true;
 }
 

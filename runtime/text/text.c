@@ -5,6 +5,7 @@
 
 #include "base/utf8.h"
 #include "container/container.h"
+#include "runtime/text/grammar/trie.h"
 
 #define MAX_CONFIG_BYTES (16 * MIB)
 
@@ -238,10 +239,17 @@ void sluice_text_limit_memory(sluice_text *text, uint64_t bytes) {
     text->call_limit = bytes;
 }
 
+static uint64_t budgeted_bytes(const sluice_text *text) {
+    return BUDGETED_BYTES + (uint64_t)text->model_vocabulary * BUDGETED_BYTES_PER_ID;
+}
+
 sluice_text_memory sluice_text_measure(const sluice_text *text) {
     uint64_t held = text->tokenizer_bytes + text->template_bytes;
-    uint64_t budgeted = BUDGETED_BYTES + (uint64_t)text->model_vocabulary * BUDGETED_BYTES_PER_ID;
-    return (sluice_text_memory){held, saturating_sub(held, budgeted)};
+    return (sluice_text_memory){held, saturating_sub(held, budgeted_bytes(text))};
+}
+
+uint64_t text_spare_bytes(const sluice_text *text) {
+    return saturating_sub(budgeted_bytes(text), sluice_text_measure(text).held);
 }
 
 uint32_t sluice_text_longest_context(const sluice_text *text) {
@@ -252,6 +260,7 @@ void sluice_text_close(sluice_text *text) {
     if (!text)
         return;
     tokenizer_free(text->tokenizer);
+    trie_free(atomic_load(&text->trie));
     chat_template_free(text->template);
     chat_template_free(text->tool_template);
     json_decref(text->special_tokens);

@@ -2,6 +2,8 @@
 #ifndef RUNTIME_TEXT_TEXT_H
 #define RUNTIME_TEXT_TEXT_H
 
+#include <stdatomic.h>
+
 #include "runtime/text/chat.h"
 #include "runtime/text/tokenizer/tokenizer.h"
 
@@ -13,8 +15,9 @@ struct sluice_text {
     tokenizer *tokenizer;   /* or NULL */
     json_t *special_tokens; /* tokenizer_config.json's special tokens, by name */
     id_list stop_ids;
-    chat_template *template;     /* or NULL */
-    sluice_error template_error; /* why the container's template cannot be used */
+    _Atomic(struct token_trie *) trie; /* NULL until a grammar needs it */
+    chat_template *template;           /* or NULL */
+    sluice_error template_error;       /* why the container's template cannot be used */
 
     /* The same for the template that takes its place in a chat with tools. */
     bool has_tool_template;
@@ -40,6 +43,9 @@ sluice_text *text_load(const char *path, const text_sources *sources, sluice_err
 
 /* What the template holds stays taken from `memory`. */
 bool text_set_template(sluice_text *text, marked_text source, allowance *memory, sluice_error *error);
+
+/* What a model's budget sets aside for a text, and this one leaves unused. */
+uint64_t text_spare_bytes(const sluice_text *text);
 
 bool text_is_stop_id(const sluice_text *text, int32_t id);
 bool text_require_tokenizer(const sluice_text *text, sluice_error *error);

@@ -37,7 +37,11 @@ grammar_part grammar_space(grammar_builder *builder);
 /* Any text, special tokens included, in which none of `markers` occurs, however it is cut into tokens. The
  * list ends with NULL, and may be NULL. */
 grammar_part grammar_text_without(grammar_builder *builder, const char *const *markers);
-/* Such text and then `last`, which ends it where it first occurs. `markers` may hold `last` too. */
+/* Such text that does not begin with one of `starts`, white space aside. That list is of the same kind. */
+grammar_part grammar_text_unless(grammar_builder *builder, const char *const *starts,
+                                 const char *const *markers);
+/* Text without the markers and then `last`, which ends it where it first occurs. `markers` may hold `last`
+ * too. */
 grammar_part grammar_text_through(grammar_builder *builder, const char *last, const char *const *markers);
 
 /* ---- Combinations ---- */
@@ -46,6 +50,8 @@ grammar_part grammar_sequence(grammar_builder *builder, const grammar_part *part
 grammar_part grammar_choice(grammar_builder *builder, const grammar_part *parts, size_t count);
 grammar_part grammar_repeat(grammar_builder *builder, grammar_part part, uint32_t least, uint32_t most);
 grammar_part grammar_optional(grammar_builder *builder, grammar_part part);
+/* What may follow these bytes in the part; GRAMMAR_NOTHING if none of its texts begins with them. */
+grammar_part grammar_after(grammar_builder *builder, grammar_part part, const char *text, size_t size);
 
 #define GRAMMAR_PARTS(...)                                                                                   \
     (const grammar_part[]){__VA_ARGS__}, sizeof((const grammar_part[]){__VA_ARGS__}) / sizeof(grammar_part)

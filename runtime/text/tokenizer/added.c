@@ -56,7 +56,7 @@ static bool may_be_token(marked_text text) {
 }
 
 /* The sorted array serves as a trie: each byte narrows the range of candidates. */
-static const added_token *longest_at(const added_set *set, marked_text text, size_t at) {
+const added_token *added_at(const added_set *set, marked_text text, size_t at) {
     const added_token *low = set->tokens, *high = low + set->count, *longest = NULL;
     for (size_t depth = 0; low < high && at + depth < text.size; depth++) {
         int byte = (uint8_t)text.bytes[at + depth];
@@ -77,7 +77,7 @@ static bool touches_word(marked_text text, size_t start, size_t end) {
 added_match added_find(const added_set *set, marked_text text, size_t from) {
     for (size_t start = from; start < text.size; start++) {
         const added_token *token =
-            set->first_bytes[(uint8_t)text.bytes[start]] ? longest_at(set, text, start) : NULL;
+            set->first_bytes[(uint8_t)text.bytes[start]] ? added_at(set, text, start) : NULL;
         if (!token)
             continue;
         size_t end = start + token->spelling.size;

@@ -9,6 +9,7 @@ enum { MAX_ADDED_TOKEN_BYTES = 256, MAX_ADDED_TOKENS = 1 << 16 };
 typedef struct {
     marked_text spelling; /* the set keeps a copy */
     int32_t id;
+    bool is_special;              /* steers the model, and is no part of any text */
     bool single_word;             /* matches only between word boundaries */
     bool strip_left, strip_right; /* swallows the white space on that side */
 } added_token;
@@ -30,6 +31,8 @@ typedef struct {
     int32_t id;
 } added_match;
 
+/* The longest token that begins at `at`, whatever is around it, or NULL. */
+const added_token *added_at(const added_set *set, marked_text text, size_t at);
 /* The leftmost and then longest token from `from` on. If there is none: NO_TOKEN, at the text's end. */
 added_match added_find(const added_set *set, marked_text text, size_t from);
 

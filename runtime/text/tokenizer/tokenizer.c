@@ -15,11 +15,10 @@ const char *tokenizer_config_token(const json_t *config, const char *key) {
 bool load_added_token(tokenizer *self, int64_t id, const json_t *entry, sluice_error *error) {
     const char *content = "";
     added_token token = {.id = (int32_t)id};
-    bool special = false;
     if (!json_require(entry, "content", error) || !json_get_string(entry, "content", &content, error) ||
-        !json_get_bool(entry, "special", &special, error))
+        !json_get_bool(entry, "special", &token.is_special, error))
         return false;
-    bool normalized = !special;
+    bool normalized = !token.is_special;
     if (!json_get_bool(entry, "normalized", &normalized, error) ||
         !json_get_bool(entry, "single_word", &token.single_word, error) ||
         !json_get_bool(entry, "lstrip", &token.strip_left, error) ||
@@ -132,6 +131,25 @@ int32_t tokenizer_find(const tokenizer *self, const char *spelling) {
             if (marked_is(tokenizer_bytes(self, sets[s]->tokens[i].id), spelling))
                 return sets[s]->tokens[i].id;
     return vocabulary_find(&self->model.tokens, spelling, strlen(spelling));
+}
+
+int32_t tokenizer_added(const tokenizer *self, size_t index, bool *is_special) {
+    const added_set *set = index < self->raw_added.count ? &self->raw_added : &self->normalized_added;
+    index -= set == &self->raw_added ? 0 : self->raw_added.count;
+    if (index >= set->count)
+        return NO_TOKEN;
+    *is_special = set->tokens[index].is_special;
+    return set->tokens[index].id;
+}
+
+size_t tokenizer_added_prefix(const tokenizer *self, marked_text text) {
+    const added_set *sets[] = {&self->raw_added, &self->normalized_added};
+    for (size_t s = 0; s < COUNT_OF(sets); s++) {
+        const added_token *token = sets[s]->count ? added_at(sets[s], text, 0) : NULL;
+        if (token && marked_equal(token->spelling, tokenizer_bytes(self, token->id)))
+            return token->spelling.size;
+    }
+    return 0;
 }
 
 void tokenizer_start(const tokenizer *self, id_list *ids) {

@@ -36,6 +36,10 @@ void tokenizer_free(tokenizer *self);
 uint32_t tokenizer_size(const tokenizer *self);
 /* The id of the token that is spelled so, or NO_TOKEN. */
 int32_t tokenizer_find(const tokenizer *self, const char *spelling);
+/* The id of one added token after another, and NO_TOKEN after the last. */
+int32_t tokenizer_added(const tokenizer *self, size_t index, bool *is_special);
+/* The size of the added token that the text begins with, or 0. */
+size_t tokenizer_added_prefix(const tokenizer *self, marked_text text);
 /* The spelling of "bos_token", say, in a tokenizer_config.json, or NULL. */
 const char *tokenizer_config_token(const json_t *config, const char *key);
 

@@ -1,0 +1,18 @@
+/* What is behind a sluice_grammar. */
+#ifndef RUNTIME_TEXT_GRAMMAR_GRAMMAR_H
+#define RUNTIME_TEXT_GRAMMAR_GRAMMAR_H
+
+#include "runtime/text/grammar/term.h"
+#include "runtime/text/grammar/trie.h"
+#include "sluice/grammar.h"
+
+struct sluice_grammar {
+    const sluice_text *text;
+    quota quota; /* its memory in use is the pool's */
+    term_pool terms;
+    term whole;
+    const token_trie *trie;
+    token_trie *own_trie; /* the same, if the text could not keep it; otherwise NULL */
+};
+
+#endif
