@@ -183,6 +183,13 @@ SLUICE_API uint64_t sluice_generation_bytes(const sluice_model *model, size_t le
 SLUICE_API sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_session *session,
                                                       const sluice_request *request, sluice_error *error);
 
+/* The same, for a reply that an earlier generation of this request had begun but not ended. The session reads
+ * `reply` along with the prompt. The first step reports those tokens again, without masks or
+ * log-probabilities, and then samples the one that the earlier generation would have. */
+SLUICE_API sluice_generation *sluice_generation_resume(const sluice_text *text, sluice_session *session,
+                                                       const sluice_request *request, const int32_t *reply,
+                                                       size_t count, sluice_error *error);
+
 /* Called once before each token is sampled, with the reply so far, which never loses a token. `allowed` has
  * `vocabulary` bits, all set: clear bit id % 32 of word id / 32 to forbid a token. Returning false fails the
  * generation, with `error` if the hook has filled it. */

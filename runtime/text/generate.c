@@ -59,6 +59,21 @@ static bool copy_request(sluice_generation *self, const sluice_request *request,
     return true;
 }
 
+static bool copy_reply(sluice_generation *self, const int32_t *reply, size_t count, sluice_error *error) {
+    if (count >= self->max_length - self->length)
+        return fail(error, SLUICE_E_ARGUMENT,
+                    "a reply of %zu tokens has ended already, so it cannot be resumed", count);
+    for (size_t i = 0; i < count; i++) {
+        if ((uint32_t)reply[i] >= self->choices)
+            return fail(error, SLUICE_E_ARGUMENT,
+                        "token id %d cannot be part of a reply, whose ids are 0 to %u", reply[i],
+                        self->choices - 1);
+        self->ids[self->length + i] = reply[i];
+    }
+    self->given_length = self->length + count;
+    return true;
+}
+
 static bool index_prompt(sluice_generation *self, sluice_error *error) {
     if (!drafting_may_look_up(sluice_session_model(self->session)))
         return true;
@@ -68,17 +83,24 @@ static bool index_prompt(sluice_generation *self, sluice_error *error) {
 
 static bool prefill(sluice_generation *self, sluice_error *error) {
     double start = os_seconds();
-    if (!sluice_session_prefill(self->session, self->ids, self->length, &self->outcome.reused_count,
+    if (!sluice_session_prefill(self->session, self->ids, self->given_length, &self->outcome.reused_count,
                                 self->request.monitor, error))
         return false;
     self->outcome.prefill_seconds = os_seconds() - start;
     self->outcome.prompt_count = self->length;
+    self->outcome.reused_count = min_u64(self->outcome.reused_count, self->length);
     sampler_add_prompt(self->sampler, self->ids, self->length);
     return true;
 }
 
 sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_session *session,
                                            const sluice_request *request, sluice_error *error) {
+    return sluice_generation_resume(text, session, request, NULL, 0, error);
+}
+
+sluice_generation *sluice_generation_resume(const sluice_text *text, sluice_session *session,
+                                            const sluice_request *request, const int32_t *reply, size_t count,
+                                            sluice_error *error) {
     const sluice_model_info *model = sluice_model_describe(sluice_session_model(session));
     if (!check_request(text, request, model->context, error))
         return NULL;
@@ -86,7 +108,8 @@ sluice_generation *sluice_generation_begin(const sluice_text *text, sluice_sessi
     if (!self)
         return no_memory(error);
     *self = (sluice_generation){.text = text, .session = session};
-    if (copy_request(self, request, model, error) && index_prompt(self, error) && prefill(self, error))
+    if (copy_request(self, request, model, error) && copy_reply(self, reply, count, error) &&
+        index_prompt(self, error) && prefill(self, error))
         return self;
     generation_free(self);
     return NULL;
@@ -141,8 +164,11 @@ static void finish_if(sluice_generation *self, bool condition, sluice_finish rea
 bool generation_add_token(sluice_generation *self, const float *logits) {
     const sluice_request *request = &self->request;
     sluice_logprobs logprobs;
-    sluice_token token = {.logprobs = self->wants_logprobs ? &logprobs : NULL};
-    if (!generation_update_mask(self) || !sample(self, logits, &token.id, &logprobs))
+    bool is_given = self->length < self->given_length;
+    sluice_token token = {.logprobs = self->wants_logprobs && !is_given ? &logprobs : NULL};
+    if (is_given)
+        sampler_skip(self->sampler, token.id = self->ids[self->length]);
+    else if (!generation_update_mask(self) || !sample(self, logits, &token.id, &logprobs))
         return false;
     self->ids[self->length++] = token.id;
     if (!generation_follow_grammar(self))
@@ -169,6 +195,11 @@ bool generation_add_token(sluice_generation *self, const float *logits) {
     finish_if(self, request->on_token && !request->on_token(request->context, &token),
               SLUICE_FINISH_CALLBACK);
     return true;
+}
+
+void generation_add_first_tokens(sluice_generation *self) {
+    while (self->length <= self->given_length && !sluice_generation_is_done(self))
+        generation_add_token(self, NULL);
 }
 
 /* ---- Ending ---- */

@@ -36,6 +36,7 @@ struct sluice_generation {
     /* The prompt and then the reply, with room for the longest one. Drafts are written past `length`. */
     int32_t *ids;
     size_t length, max_length;
+    size_t given_length; /* that of the prompt, with any reply that it resumes */
     text_stream stream;
 
     sluice_mask_hook mask;
@@ -71,6 +72,9 @@ static inline uint32_t generation_draft_room(const sluice_generation *self, uint
  * the session's own. If a GPU was lost with that row, the session drops any later drafts. False after filling
  * `failure`. */
 bool generation_add_token(sluice_generation *self, const float *logits);
+
+/* The first step, which needs no pass. */
+void generation_add_first_tokens(sluice_generation *self);
 
 /* Fills `allowed` for the next token, and brings the matcher up to `length`. False after filling `failure`.
  */

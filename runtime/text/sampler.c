@@ -439,6 +439,12 @@ bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_log
     return true;
 }
 
+void sampler_skip(sampler *self, int32_t token) {
+    if (!is_greedy(&self->settings))
+        random_unit(&self->random);
+    count_use(self, token);
+}
+
 /* For greedy sampling the chance is that at a temperature of 1, which still says how sure the logits are. */
 float sampler_guess(sampler *self, const float *logits, int32_t *token) {
     const uint32_t *allowed = self->allowed;

@@ -24,6 +24,9 @@ void sampler_set_mask(sampler *self, const uint32_t *allowed);
 bool sampler_next(sampler *self, const float *logits, int32_t *token, sluice_logprobs *logprobs,
                   sluice_error *error);
 
+/* Leaves it as if sampler_next had chosen that token. */
+void sampler_skip(sampler *self, int32_t token);
+
 /* The likeliest token of logits that only approximate the model's, and the chance that sampling would choose
  * it if they were exact; roughly, since the mask and the filters are left out. Later tokens are not affected.
  */

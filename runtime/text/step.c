@@ -34,8 +34,8 @@ static bool check_session(sluice_generation *self) {
     bool is_new = generation_reply_length(self) == 0;
     size_t held;
     const int32_t *ids = sluice_session_ids(self->session, &held);
-    if (held == self->length - !is_new && memcmp(ids, self->ids, held * sizeof *ids) == 0 &&
-        (!is_new || sluice_session_logits(self->session)))
+    if (held == (is_new ? self->given_length : self->length - 1) &&
+        memcmp(ids, self->ids, held * sizeof *ids) == 0 && (!is_new || sluice_session_logits(self->session)))
         return true;
     return fail(&self->failure, SLUICE_E_ARGUMENT,
                 "the session was changed during a generation; end the generation before using it again");
@@ -173,7 +173,7 @@ bool sluice_generations_step(sluice_generation *const *generations, size_t count
             continue;
         double start = os_seconds();
         if (generation_reply_length(self) == 0)
-            generation_add_token(self, NULL);
+            generation_add_first_tokens(self);
         else
             join_pass(&pass, self);
         self->outcome.decode_seconds += os_seconds() - start;

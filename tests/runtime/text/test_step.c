@@ -619,6 +619,37 @@ static void a_missing_generation_is_refused(void **family) {
     end_early(one, 0, SLUICE_FINISH_CANCELLED);
 }
 
+static bool check_resumed_token(void *context, const sluice_token *token) {
+    reply *one = context;
+    if (token->logprobs)
+        return check_token(context, token);
+    assert_int_equal(token->id, one->expected[one->seen++]);
+    return true;
+}
+
+/* Greedy, with top-k and without. */
+static void a_resumed_reply_goes_on_as_it_would_have(void **family) {
+    (void)family;
+    enum { GIVEN = 15 };
+    for (uint32_t number = 0; number < 3; number++) {
+        reply *one = new_reply(number);
+        one->request.on_token = check_resumed_token;
+        sluice_session *session = sluice_session_new(model, &error);
+        assert_ok(session, &error);
+        size_t whole = one->request.max_tokens;
+        assert_fails(sluice_generation_resume(text, session, &one->request, one->expected, whole, &error),
+                     &error, SLUICE_E_ARGUMENT, "has ended");
+        assert_fails(sluice_generation_resume(text, session, &one->request, &(int32_t){TOKENS}, 1, &error),
+                     &error, SLUICE_E_ARGUMENT, "cannot be part of a reply");
+        sluice_generation *generation =
+            sluice_generation_resume(text, session, &one->request, one->expected, GIVEN, &error);
+        assert_ok(generation, &error);
+        assert_int_equal(step_until_done(&generation, 1), whole - GIVEN);
+        assert_ok(sluice_generation_end(generation, NULL, &error), &error);
+        assert_int_equal(one->seen, whole);
+    }
+}
+
 static void an_outcome_may_be_declined(void **family) {
     (void)family;
     reply *one = new_reply(2);
@@ -656,6 +687,7 @@ int main(void) {
         ON("qwen3_moe", a_failure_needs_no_place_for_its_reason),
         ON("qwen3_moe", bad_drafts_and_bad_lists_are_refused),
         ON("qwen3_moe", a_missing_generation_is_refused),
+        ON("qwen3_5_moe_text", a_resumed_reply_goes_on_as_it_would_have),
         ON("qwen3_moe", an_outcome_may_be_declined),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
