@@ -9,6 +9,7 @@
 enum { MAX_CHOICES = 128, MAX_STOP_STRINGS = 16 };
 
 typedef struct {
+    uint64_t fingerprint; /* a hash of the body, which a retry shares */
     token_list *prompts;
     uint32_t prompt_count;
     uint32_t choices;    /* replies to write, as many for each prompt; a prompt's seeds count up */

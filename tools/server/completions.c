@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "tools/server/http.h"
 #include "tools/server/ledger.h"
 
@@ -68,6 +69,7 @@ static bool parse_within(exchange *call, allowance *memory) {
                             &self->request, &call->error) &&
               (!call->dialect->writer || open_choices(call->owner, self, memory, error));
     request_drop_chat(&self->request, memory);
+    self->request.job.fingerprint = hash_bytes(buffer_text(&call->body), call->body.size);
     return ok;
 }
 

@@ -6,7 +6,7 @@
 
 /* The last token that was sampled is the next step's to feed. */
 size_t lane_target(const lane *self) {
-    return self->length - (self->generation != NULL);
+    return self->generation ? self->length - 1 : self->length + self->given_count;
 }
 
 size_t lane_held(const lane *self) {
@@ -20,6 +20,7 @@ uint64_t lane_bytes(const worker *owner, const lane *self) {
     uint64_t usual = choice_usual_bytes(self->reply, self->max_length - self->reply->prompt->count);
     return sluice_generation_bytes(owner->owner->model, self->max_length) +
            self->max_length * sizeof *self->ids + max_u64(usual, self->reply->held_bytes) +
+           (self->given_count - self->sent_count) * BYTES_PER_GIVEN_TOKEN +
            (lane_is_scoring(self) ? scores_least_bytes(owner) : 0);
 }
 
@@ -40,8 +41,10 @@ static bool borrow_session(worker *owner, lane *self, sluice_error *error) {
     if (!self->ids)
         return fail_memory(error);
     memcpy(self->ids, prompt->ids, prompt->count * sizeof *self->ids);
+    if (self->given)
+        memcpy(self->ids + prompt->count, self->given, self->given_count * sizeof *self->ids);
     self->session =
-        sluice_model_borrow_session(owner->owner->model, prompt->ids, lane_most_reusable(self), error);
+        sluice_model_borrow_session(owner->owner->model, self->ids, lane_most_reusable(self), error);
     return self->session != NULL;
 }
 
@@ -58,7 +61,7 @@ static void count_start(const worker *owner, lane *self) {
     task *work = self->task;
     if (self->reply->place == 0 && !self->is_counted) {
         work->job->usage.prompt_count += self->length;
-        work->job->usage.reused_count += lane_held(self);
+        work->job->usage.reused_count += min_u64(lane_held(self), self->length);
     }
     self->is_counted = true;
     if (work->has_started)
@@ -73,7 +76,7 @@ bool lane_start(worker *owner, lane *self) {
         owner->started[owner->started_count++] = self;
     self->state = LANE_READING;
     self->overtaken = 0;
-    if (self->sent)
+    if (self->sent_count)
         self->task->stalled_seconds = 0;
     room_make(owner);
     self->parent = NULL;
@@ -96,24 +99,33 @@ static size_t reply_length(const lane *self) {
     return self->length - self->reply->prompt->count;
 }
 
-/* Sampling the same tokens again brings the sampler and the grammar back to where they were. The mask
- * makes sure of them where logits may differ from run to run. */
-static bool allow_only_sent(void *context, const int32_t *reply, size_t count, uint32_t *allowed,
-                            uint32_t choices, sluice_error *error) {
-    (void)reply;
-    (void)error;
-    const lane *self = context;
-    uint32_t id = (uint32_t)self->sent[count];
-    memset(allowed, 0, ceil_div(choices, 32) * sizeof *allowed);
-    allowed[id / 32] = 1u << id % 32;
+const int32_t *lane_reply_so_far(const lane *self, size_t *count) {
+    bool has_more = self->generation && reply_length(self) > self->given_count;
+    *count = has_more ? reply_length(self) : self->given_count;
+    return has_more ? self->ids + self->reply->prompt->count : self->given;
+}
+
+double lane_writing_seconds(const lane *self) {
+    return self->earlier_seconds + (self->generation ? os_seconds() - self->writing_since : 0);
+}
+
+bool lane_give(lane *self, const int32_t *reply, size_t count, sluice_error *error) {
+    if (count <= self->given_count)
+        return true;
+    int32_t *given = realloc(self->given, count * sizeof *given);
+    if (!given)
+        return fail_memory(error);
+    self->given = memcpy(given, reply, count * sizeof *given);
+    self->given_count = count;
+    uint64_t bytes = count * sizeof *given + self->reply->held_bytes;
+    self->task->parked_bytes += bytes - self->parked_bytes;
+    self->parked_bytes = bytes;
     return true;
 }
 
 static bool on_token(void *context, const sluice_token *token) {
     lane *self = context;
     self->ids[self->length++] = token->id;
-    if (reply_length(self) == self->sent_count)
-        sluice_generation_set_mask(self->generation, NULL, NULL, NULL);
     if (reply_length(self) <= self->sent_count)
         return task_is_wanted(self->task);
     sluice_error error;
@@ -125,7 +137,7 @@ static bool on_token(void *context, const sluice_token *token) {
 static bool begin_generation(const worker *owner, lane *self, sluice_error *error) {
     const job_request *asked = self->reply->request;
     sluice_sampling sampling = asked->sampling;
-    sampling.seed += self->reply->place;
+    sampling.seed = self->seed;
     sluice_request request = {
         .prompt = self->reply->prompt->ids,
         .prompt_count = self->reply->prompt->count,
@@ -135,10 +147,10 @@ static bool begin_generation(const worker *owner, lane *self, sluice_error *erro
         .on_token = on_token,
         .context = self,
     };
-    self->generation = sluice_generation_begin(owner->owner->text, self->session, &request, error);
-    return self->generation &&
-           (!self->sent || sluice_generation_set_mask(self->generation, allow_only_sent, self, error)) &&
-           sluice_generations_step(&self->generation, 1, error);
+    self->writing_since = os_seconds();
+    self->generation = sluice_generation_resume(owner->owner->text, self->session, &request, self->given,
+                                                self->given_count, error);
+    return self->generation && sluice_generations_step(&self->generation, 1, error);
 }
 
 void lane_begin_writing(worker *owner, lane *self) {
@@ -176,25 +188,14 @@ void lane_evict(worker *owner, lane *self) {
         release_session(owner, self);
 }
 
-static bool remember_sent(lane *self, sluice_error *error) {
-    size_t count = reply_length(self);
-    if (count <= self->sent_count)
-        return true;
-    int32_t *sent = realloc(self->sent, count * sizeof *sent);
-    if (!sent)
-        return fail_memory(error);
-    self->sent = memcpy(sent, self->ids + self->length - count, count * sizeof *sent);
-    self->sent_count = count;
-    uint64_t bytes = count * sizeof *sent + self->reply->held_bytes;
-    self->task->parked_bytes += bytes - self->parked_bytes;
-    self->parked_bytes = bytes;
-    return true;
-}
-
 void lane_park(worker *owner, lane *self) {
     sluice_error error;
-    if (!remember_sent(self, &error))
+    size_t count;
+    const int32_t *reply = lane_reply_so_far(self, &count);
+    if (!lane_give(self, reply, count, &error))
         task_fail(self->task, &error);
+    self->sent_count = self->given_count;
+    self->earlier_seconds = lane_writing_seconds(self);
     owner->report.evictions += self->state != LANE_EVICTED;
     sluice_generation_end(self->generation, NULL, NULL);
     self->generation = NULL;
@@ -215,6 +216,7 @@ static void end_generation(lane *self) {
         task_fail(work, &error);
     self->generation = NULL;
     usage->count += outcome.count;
+    outcome.decode_seconds += self->earlier_seconds;
     usage->decode_seconds =
         outcome.decode_seconds > usage->decode_seconds ? outcome.decode_seconds : usage->decode_seconds;
     sluice_outcome_free(&outcome);
@@ -223,6 +225,8 @@ static void end_generation(lane *self) {
 void lane_end(worker *owner, lane *self) {
     if (self->state == LANE_DONE)
         return;
+    if (task_was_left(self->task))
+        retries_keep(owner, self);
     if (self->generation)
         end_generation(self);
     if (self->state != LANE_WAITING)
@@ -231,7 +235,8 @@ void lane_end(worker *owner, lane *self) {
     if (!asked->stream || asked->repeats_text || asked->scores_prompt)
         self->task->job->kept_bytes += self->reply->held_bytes;
     self->task->parked_bytes -= self->parked_bytes;
-    free(self->sent);
-    self->sent = NULL;
+    free(self->given);
+    self->given = NULL;
+    self->given_count = self->sent_count = 0;
     self->state = LANE_DONE;
 }

@@ -61,7 +61,7 @@ static shared_prefix find_reader(const worker *self, const candidate *next) {
         while (common < most && prompt->ids[common] == other->ids[common])
             common++;
         if (other->reply->prompt == prompt ||
-            common >= max_u64(lane_held(other), prompt->count - next->left) + MIN_SHARED)
+            common >= max_u64(lane_held(other), lane_target(next->lane) - next->left) + MIN_SHARED)
             return (shared_prefix){other, common};
     }
     return (shared_prefix){0};
@@ -69,7 +69,7 @@ static shared_prefix find_reader(const worker *self, const candidate *next) {
 
 /* The other choices of a prompt share it while that is all that the session holds. */
 static void begin_writing(worker *self, lane *first) {
-    bool is_fresh = !first->generation;
+    bool is_fresh = !first->generation && !first->given;
     lane_begin_writing(self, first);
     task *work = first->task;
     const sluice_session *parent = first->session;
@@ -151,8 +151,8 @@ static candidate assess(const worker *self, lane *one, size_t order) {
                        .is_barred =
                            one->state != LANE_READING && !(has_free_slot(self) && room_admits(self, one))};
     if (one->state == LANE_WAITING && !found.is_barred)
-        found.left -=
-            sluice_model_reusable(self->owner->model, one->reply->prompt->ids, lane_most_reusable(one));
+        found.left -= sluice_model_reusable(self->owner->model, one->reply->prompt->ids,
+                                            min_u64(lane_most_reusable(one), one->length));
     return found;
 }
 

@@ -24,7 +24,7 @@ size_t room_paused_count(const worker *self) {
     size_t count = self->started_count - room_active_count(self);
     for (const task *work = self->tasks; work; work = work->next)
         for (uint32_t i = 0; work->parked_bytes && i < work->lane_count; i++)
-            count += work->lanes[i].state == LANE_WAITING && work->lanes[i].sent;
+            count += work->lanes[i].state == LANE_WAITING && work->lanes[i].sent_count;
     return count;
 }
 
@@ -93,6 +93,10 @@ static bool one_can_finish(const worker *self, size_t sessions, size_t length, u
 
 /* ---- Starting ---- */
 
+static size_t planned_length(const lane *one) {
+    return min_u64(max_u64(one->length, lane_target(one)) + SPARE_TOKENS, one->max_length);
+}
+
 static bool fits_beside_active(const worker *self, const lane *candidate, uint64_t reserved) {
     growth_plan plan;
     plan_next_step(self, &plan);
@@ -100,11 +104,10 @@ static bool fits_beside_active(const worker *self, const lane *candidate, uint64
     for (size_t i = 0; i < self->started_count; i++) {
         const lane *one = self->started[i];
         own = one == candidate ? &plan.lanes[i] : own;
-        plan.lanes[i].length = lane_is_active(one) ? min_u64(one->length + SPARE_TOKENS, one->max_length) : 0;
+        plan.lanes[i].length = lane_is_active(one) ? planned_length(one) : 0;
     }
     plan.count += candidate->state == LANE_WAITING;
-    *own =
-        (sluice_growth){candidate->parent, min_u64(candidate->length + SPARE_TOKENS, candidate->max_length)};
+    *own = (sluice_growth){candidate->parent, planned_length(candidate)};
     /* A prompt that is short, or there already, needs no large pass. */
     size_t rows = candidate->parent ? 1 : min_u64(lane_target(candidate), SPARE_ROWS);
     return fits(self, &plan, (uint32_t)rows, reserved);
@@ -138,6 +141,11 @@ bool room_admits(const worker *self, const lane *candidate) {
         return is_idle || fits_beside_active(self, candidate, to_reserve(self, reply_bytes(self)));
     return has_place(self, candidate) &&
            (is_idle || fits_beside_active(self, candidate, to_reserve_with(self, candidate)));
+}
+
+bool room_could_spare(const worker *self, const lane *candidate, uint64_t bytes) {
+    uint64_t replies = kept_bytes(self) + lane_bytes(self, candidate) + bytes;
+    return one_can_finish(self, 1, candidate->max_length, to_reserve(self, replies));
 }
 
 static lane *last_of_slow_reader(const worker *self) {

@@ -52,8 +52,12 @@ static task *task_new(const server *owner, job *taken) {
     *work = (task){.job = taken, .lane_count = request->choices};
     for (uint32_t i = 0; i < work->lane_count; i++) {
         size_t length = taken->choices[i].prompt->count;
-        work->lanes[i] = (lane){work, &taken->choices[i], .length = length,
+        work->lanes[i] = (lane){work,
+                                &taken->choices[i],
+                                .length = length,
                                 .max_length = length + longest_reply(request, owner->info->context - length),
+                                .key = retries_key(&taken->choices[i]),
+                                .seed = request->sampling.seed + taken->choices[i].place,
                                 .stride = UINT32_MAX};
     }
     return work;
@@ -70,8 +74,14 @@ static void log_task(const worker *self, const task *work) {
     }
 }
 
-static void finish_task(const worker *self, task **link) {
+static void end_lanes(worker *self, task *work) {
+    for (uint32_t i = 0; i < work->lane_count; i++)
+        lane_end(self, &work->lanes[i]);
+}
+
+static void finish_task(worker *self, task **link) {
     task *work = *link;
+    end_lanes(self, work);
     *link = work->next;
     log_task(self, work);
     queue_finish(self->owner->queue, work->job);
@@ -120,8 +130,8 @@ static void settle_tasks(worker *self) {
     for (task **link = &self->tasks; *link;) {
         task *work = *link;
         bool is_over = !has_lane_other_than(work, LANE_DONE) || !task_is_wanted(work);
-        for (uint32_t i = 0; is_over && i < work->lane_count; i++)
-            lane_end(self, &work->lanes[i]);
+        if (is_over)
+            end_lanes(self, work);
         queue_deliver(self->owner->queue, work->job);
         note_stall(work);
         if (is_over) {
@@ -166,6 +176,7 @@ static bool write_tokens(worker *self) {
 static bool work_round(worker *self) {
     worker_tend_queue(self);
     settle_tasks(self);
+    retries_pick_up(self);
     room_lend(self);
     room_park_stalled(self);
     room_make(self);
@@ -189,4 +200,5 @@ void server_work(const server *owner) {
     ledger_close(owner->ledger);
     worker_tend_queue(&self);
     settle_tasks(&self);
+    retries_forget_all(&self);
 }

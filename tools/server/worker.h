@@ -3,7 +3,7 @@
  *
  *     worker.c  the loop, and a job's beginning and end     lane.c  the life of one lane
  *     pieces.c  which prompts go into a pass                room.c  which lanes fit in memory
- *     scores.c  log-probabilities of a prompt's tokens */
+ *     scores.c  log-probabilities of a prompt's tokens      retries.c  replies whose clients gave up */
 #ifndef TOOLS_SERVER_WORKER_H
 #define TOOLS_SERVER_WORKER_H
 
@@ -20,6 +20,9 @@ typedef enum {
     LANE_DONE,
 } lane_state;
 
+/* The events of a reply that is picked up are written all at once, in a buffer that doubles. */
+enum { BYTES_PER_GIVEN_TOKEN = 256 };
+
 typedef struct task task;
 
 typedef struct lane {
@@ -30,11 +33,17 @@ typedef struct lane {
     sluice_generation *generation; /* from the end of its prompt */
     int32_t *ids;                  /* the prompt and the reply so far, while it has a session */
     size_t length, max_length;
-    int32_t *sent; /* the reply when it was parked, which its next generation must repeat */
-    size_t sent_count;
-    uint64_t parked_bytes; /* for that reply, until the lane ends */
-    size_t scored;         /* tokens of its prompt that the client has been sent */
-    bool is_counted;       /* in its job's usage */
+    uint64_t key, seed; /* a retry has the same key */
+
+    /* The start of its reply, which its next generation resumes: from before it was parked, or from an
+     * earlier attempt at its request. The client has been sent the first `sent_count`. */
+    int32_t *given;
+    size_t given_count, sent_count;
+    uint64_t parked_bytes;                 /* for that reply, until the lane ends */
+    double earlier_seconds, writing_since; /* that those took, and when its generation began */
+
+    size_t scored;   /* tokens of its prompt that the client has been sent */
+    bool is_counted; /* in its job's usage */
 
     const sluice_session *parent; /* that it is about to be forked from, or NULL */
     uint32_t overtaken;           /* by later lanes, while it waited for memory */
@@ -55,11 +64,23 @@ struct task {
     lane lanes[];
 };
 
+/* What a lane had written when its client left. */
+typedef struct {
+    uint64_t key, seed;
+    int32_t *ids;
+    size_t count;
+    double seconds;
+} attempt;
+
+enum { MAX_ATTEMPTS = 32 };
+
 typedef struct {
     const server *owner;
     task *tasks;                /* in order of arrival */
     lane *started[MAX_STARTED]; /* in the order in which they began */
     size_t started_count;
+    attempt attempts[MAX_ATTEMPTS]; /* the oldest first */
+    size_t attempt_count;
     uint32_t piece_rows;
     bool skipped_long;  /* in the last piece */
     double decode_debt; /* seconds that the replies in progress may take before the next piece */
@@ -91,6 +112,13 @@ uint64_t lane_bytes(const worker *owner, const lane *self);
 /* Whether it takes part in passes, and so counts towards --parallel. */
 bool lane_is_active(const lane *self);
 
+/* Valid until the lane changes. */
+const int32_t *lane_reply_so_far(const lane *self, size_t *count);
+/* What that took. */
+double lane_writing_seconds(const lane *self);
+/* Sets the start of its reply. */
+bool lane_give(lane *self, const int32_t *reply, size_t count, sluice_error *error);
+
 /* Takes a lane that waits or was evicted to LANE_READING, making room for it. False if its task has failed.
  */
 bool lane_start(worker *owner, lane *self);
@@ -109,6 +137,8 @@ size_t room_active_count(const worker *self);
 size_t room_paused_count(const worker *self);
 /* Whether a lane that waits or was evicted may start, if need be in place of those that are stalled. */
 bool room_admits(const worker *self, const lane *candidate);
+/* Whether a lane that waits could finish with so many bytes more, if it were alone. */
+bool room_could_spare(const worker *self, const lane *candidate, uint64_t bytes);
 /* Evicts lanes until the others can take their next step, and reserves what the server holds. */
 void room_make(worker *self);
 /* Reserves so much more until the next room_make, if that evicts no lane. */
@@ -129,6 +159,15 @@ uint64_t scores_least_bytes(const worker *owner);
 size_t scores_make_room(worker *owner, size_t wanted);
 /* Sends the scores that a feed's logits give. Its first row was at `position`. */
 void scores_send(const worker *owner, lane *self, const sluice_feed *feed, size_t position);
+
+/* ---- retries.c ---- */
+
+uint64_t retries_key(const choice *reply);
+/* For a lane whose client has left, before it ends. */
+void retries_keep(worker *self, const lane *left);
+/* Gives the tasks that have not started what is known of their replies. */
+void retries_pick_up(worker *self);
+void retries_forget_all(worker *self);
 
 /* ---- pieces.c ---- */
 

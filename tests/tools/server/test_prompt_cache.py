@@ -268,3 +268,49 @@ def test_an_abandoned_pass_makes_way_for_another_prompt(sluice, tmp_path):
             server.wait_for(requests_running=1)
         server.json(TEXT, {"prompt": ids(1, 10), "max_tokens": 1})
         assert computed(server) == 10
+
+
+def written_before_leaving(server, body, tokens):
+    """Leaves once the model has computed so many more tokens, and returns how many it had by the end."""
+    before = computed(server)
+    with server.start(TEXT, body):
+        wait_until(lambda: server.json("/status")["tokens"] >= before + tokens)
+    return computed(server) - before
+
+
+REPLY = {"prompt": [1, 2, 3], "max_tokens": 600, "temperature": 1, "frequency_penalty": 0.5, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(("family", "seed"), [(FULL, {}), (DELTA_NET, {"seed": 5})])
+def test_a_retry_carries_on_with_the_reply_that_timed_out(sluice, slow, family, seed):
+    model, body = models.container(sluice, family), REPLY | seed
+    slow.env["TOKEN_SECONDS"] = "0.002"
+    with serving(slow, model, "--draft", "off") as server:
+        for _ in range(2):
+            written_before_leaving(server, body, 20)
+        reply = server.json(TEXT, body)
+        assert computed(server) <= 3 + 600 + 2 and reply["usage"]["completion_tokens"] == 600
+    if seed:
+        with serving(sluice, model) as server:
+            assert reply["choices"] == server.json(TEXT, body)["choices"]
+
+
+def test_a_stream_that_was_stopped_gets_another_answer(sluice, slow):
+    def opening():
+        with server.start(TEXT, REPLY | {"stream": True}) as connection:
+            events = (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
+            text = "".join(next(events)["choices"][0]["text"] for _ in range(10))
+        server.wait_for(requests_running=0)
+        return text
+
+    with serving(slow, models.container(sluice)) as server:
+        assert opening() != opening()
+
+
+def test_a_retry_catches_up_with_the_attempt_that_is_still_writing(sluice, slow):
+    body = REPLY | {"seed": 5}
+    with serving(slow, models.container(sluice, DELTA_NET), "--draft", "off") as server:
+        with server.start(TEXT, body) as first:
+            wait_until(lambda: server.json("/status")["tokens"] > 100)
+            assert server.json(TEXT, body)["choices"] == json.load(first.getresponse())["choices"]
+        assert computed(server) < 2 * 600 - 90
