@@ -93,8 +93,10 @@ typedef struct {
 } sluice_chat;
 
 /* The prompt for the assistant's next turn (unless `variables` sets "add_generation_prompt" to false), as
- * transformers renders it. A conversation that is malformed, or that the template rejects, gives
- * SLUICE_E_ARGUMENT. `size` may be NULL. */
+ * transformers renders it. What the template would refuse or drop is first rewritten, as docs/text.md says.
+ * Two variables work with every template: "continue_final_message": true ends the prompt inside the
+ * assistant's last message, and "reasoning_effort" goes from "none" to "max". A conversation that is
+ * malformed, or that the template still rejects, gives SLUICE_E_ARGUMENT. `size` may be NULL. */
 SLUICE_API bool sluice_chat_render(const sluice_text *text, const sluice_chat *chat, char **prompt,
                                    size_t *size, sluice_error *error);
 

@@ -8,11 +8,7 @@
 static bool prepare(chat_template *self, json_t *special_tokens, allowance *memory, sluice_error *error) {
     const char *source = buffer_text(&self->source);
     self->jinja = jinja_compile(source, self->source.size, memory, error);
-    if (!self->jinja || !style_find(&self->style, source, self->jinja, special_tokens, memory, error))
-        return false;
-    self->calls = self->style.calls;
-    self->has_channels = self->style.has_channels;
-    return true;
+    return self->jinja && style_find(&self->style, source, self->jinja, special_tokens, memory, error);
 }
 
 chat_template *chat_template_new(marked_text source, json_t *special_tokens, allowance *memory,
@@ -81,25 +77,20 @@ const chat_template *chat_template_for(const sluice_text *text, const sluice_cha
                    error);
 }
 
-bool chat_render_continued(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
-                           size_t *continued, allowance *memory, sluice_error *error) {
+bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, size_t *continued,
+                 allowance *memory, sluice_error *error) {
     const chat_template *template = chat_template_for(text, chat, *memory, error);
     return template && conversation_render(chat, &template->style, template->jinja, text->special_tokens,
                                            prompt, continued, memory, error);
-}
-
-bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, allowance *memory,
-                 sluice_error *error) {
-    size_t continued;
-    return chat_render_continued(text, chat, prompt, &continued, memory, error);
 }
 
 bool sluice_chat_render(const sluice_text *text, const sluice_chat *chat, char **prompt, size_t *size,
                         sluice_error *error) {
     *prompt = NULL;
     marked_buffer rendered = {0};
+    size_t continued;
     allowance memory = text_allowance(text);
-    bool ok = chat_render(text, chat, &rendered, &memory, error) &&
+    bool ok = chat_render(text, chat, &rendered, &continued, &memory, error) &&
               text_hand_over(&rendered.bytes, prompt, size, error);
     marked_free(&rendered);
     return ok;
@@ -109,9 +100,10 @@ bool sluice_chat_encode(const sluice_text *text, const sluice_chat *chat, int32_
                         sluice_error *error) {
     *ids = NULL;
     marked_buffer rendered = {0};
+    size_t continued;
     allowance memory = text_allowance(text);
     /* A template writes the start token itself. */
-    bool ok = chat_render(text, chat, &rendered, &memory, error) &&
+    bool ok = chat_render(text, chat, &rendered, &continued, &memory, error) &&
               text_encode(text, marked_view(&rendered), false, ids, count, &memory, error);
     marked_free(&rendered);
     return ok;

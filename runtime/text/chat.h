@@ -4,15 +4,12 @@
 
 #include "runtime/text/conversation.h"
 #include "runtime/text/jinja/jinja.h"
-#include "runtime/text/reply/syntax.h"
 #include "sluice/text.h"
 
 typedef struct {
     byte_buffer source;
     jinja_template *jinja;
     chat_style style;
-    const call_syntax *calls; /* the tool call syntax that the template uses, or NULL */
-    bool has_channels;        /* replies use gpt-oss's channels */
 } chat_template;
 
 /* `special_tokens` are variables such as bos_token. What the template holds stays taken from `memory`. */
@@ -24,11 +21,8 @@ void chat_template_free(chat_template *self);
 const chat_template *chat_template_for(const sluice_text *text, const sluice_chat *chat, allowance memory,
                                        sluice_error *error);
 
-/* Appends the prompt, which stays taken from `memory`. */
-bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, allowance *memory,
-                 sluice_error *error);
-/* Also counts the bytes at the prompt's end that are the text of a continued message. */
-bool chat_render_continued(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt,
-                           size_t *continued, allowance *memory, sluice_error *error);
+/* As conversation_render, with the chat's template. */
+bool chat_render(const sluice_text *text, const sluice_chat *chat, marked_buffer *prompt, size_t *continued,
+                 allowance *memory, sluice_error *error);
 
 #endif

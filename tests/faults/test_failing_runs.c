@@ -8,7 +8,13 @@
 #include "tests/faults/sweep.h"
 #include "tests/faults/workbench.h"
 
-static const sluice_chat CHAT = {.messages = "[{\"role\": \"user\", \"content\": \"Caf\\u00e9, or tea?\"}]"};
+/* The fixture's template has no place for tools or calls, so much of this is rewritten. */
+static const sluice_chat CHAT = {
+    "[{\"role\": \"user\", \"content\": [\"Caf\\u00e9,\", \" or tea?\"]},"
+    " {\"role\": \"assistant\", \"tool_calls\": [{\"name\": \"brew\", \"arguments\": \"{\\\"cups\\\": "
+    "2}\"}]},"
+    " {\"role\": \"tool\", \"content\": \"Done\"}, {\"role\": \"assistant\", \"content\": \"Here\"}]",
+    "[{\"name\": \"brew\"}]", "{\"continue_final_message\": true, \"reasoning_effort\": \"none\"}"};
 
 static bool all;
 static const char *path;

@@ -6,6 +6,7 @@ import struct
 
 from support import composed, models, packings, reciter, slab_reader, templates, text
 from support.checkpoints import Stored, read_raw, read_tensors, write_checkpoint, write_safetensors
+from support.conversations import call, calls, result, say
 from support.syntaxes import SYNTAXES
 
 TOKENIZERS = models.MODELS.parent / "tokenizers"
@@ -136,6 +137,12 @@ def tokenizer(sluice, folder):
 
 def template(sluice, folder):
     yield join(reciter.TEMPLATE, MESSAGES, {}, TOOLS)
+    plain = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    hostile = plain.replace("m.content", "m.content if m.role == ['user', 'assistant'][loop.index0 % 2]")
+    step = [calls(call("a", '{"x": "'), call("b"), content="c"), result("b", [{"text": "r"}]), say("tool", {"x": 1})]
+    messages = [say("system", "s"), say("developer", "d"), *step, say("system", "t"), say("assistant", "so")]
+    for source in plain, hostile, *(reciter.TEMPLATE + mark for mark in ("[TOOL_CALLS]", "<|tool_call_begin|>")):
+        yield join(source, messages, {"continue_final_message": True, "reasoning_effort": "none"}, TOOLS)
     rest = "{{ strftime_now('%d %b %Y') | string }}{{ 'aa'.count('a') }}{{ raise_exception('no') }}"
     for source in [*templates.CASES, rest]:
         yield join(source, templates.VARIABLES["messages"], {"data": templates.VARIABLES["data"]})

@@ -18,6 +18,13 @@ bool is_instruction(const json_t *message) {
     return has_role(message, "system") || has_role(message, "developer");
 }
 
+size_t count_instructions(const json_t *messages) {
+    size_t count = 0;
+    while (is_instruction(json_array_get(messages, count)))
+        count++;
+    return count;
+}
+
 bool is_plain_word(const json_t *string) {
     size_t size = json_string_length(string);
     return size > 0 && strspn(json_string_value(string), "abcdefghijklmnopqrstuvwxyz_") == size;

@@ -35,6 +35,8 @@ static inline bool has_quirk(const adapter *self, unsigned quirks) {
 bool string_is(const json_t *value, const char *expected);
 bool has_role(const json_t *message, const char *role);
 bool is_instruction(const json_t *message);
+/* Of those that lead the conversation. */
+size_t count_instructions(const json_t *messages);
 bool is_plain_word(const json_t *string);
 /* The object with the name, in a tool or a call: its "function", or itself. */
 json_t *function_of(json_t *item);

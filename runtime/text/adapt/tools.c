@@ -41,19 +41,19 @@ static bool append_lesson(adapter *self, byte_buffer *out, const json_t *tools) 
     return true;
 }
 
-/* Describes the tools at the end of the system message, since the template has no place for them. */
+/* Describes the tools after the leading instructions, since the template has no place for them. */
 static bool teach_tools(adapter *self, const json_t *tools, json_t *messages) {
-    if (!is_instruction(json_array_get(messages, 0))) {
+    if (count_instructions(messages) == 0) {
         json_t *system = adapter_message(self, "system", adapter_word(self, ""));
         if (!system || json_array_insert_new(messages, 0, system) != 0)
             return system && fail_memory(self->error);
     }
-    json_t *first = json_array_get(messages, 0);
+    json_t *last = json_array_get(messages, count_instructions(messages) - 1);
     byte_buffer text = {0};
-    append_string(&text, json_member(first, "content"));
+    append_string(&text, json_member(last, "content"));
     buffer_append_text(&text, text.size ? "\n\n" : "");
     bool ok =
-        append_lesson(self, &text, tools) && adapter_put(self, first, "content", adapter_string(self, &text));
+        append_lesson(self, &text, tools) && adapter_put(self, last, "content", adapter_string(self, &text));
     buffer_free(&text);
     return ok;
 }

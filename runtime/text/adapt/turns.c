@@ -17,13 +17,6 @@ static bool add_joined(adapter *self, const json_t *messages, size_t from, size_
     return adapter_append(self, out, json_incref(first));
 }
 
-static size_t count_instructions(const json_t *messages) {
-    size_t count = 0;
-    while (is_instruction(json_array_get(messages, count)))
-        count++;
-    return count;
-}
-
 /* ---- Instructions ---- */
 
 static bool is_dropped_later(const adapter *self, const json_t *message) {

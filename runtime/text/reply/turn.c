@@ -35,20 +35,20 @@ bool turn_read(reply_turn *self, const sluice_text *text, const sluice_chat *cha
     size_t continued = 0;
     uint64_t before = memory->used;
     const chat_template *template = chat_template_for(text, chat, *memory, error);
-    bool ok = template && chat_render_continued(text, chat, &rendered, &continued, memory, error);
+    bool ok = template && chat_render(text, chat, &rendered, &continued, memory, error);
     if (ok) {
         marked_text prompt = marked_view(&rendered);
         prompt.size -= continued;
         self->start = start_after(prompt);
         self->may_reason = strstr(buffer_text(&template->source), THINK_OPEN) ||
                            strstr(buffer_text(&template->source), THINK_CLOSE);
-        self->has_channels = template->has_channels;
+        self->has_channels = template->style.has_channels;
         buffer_append(&self->begun, prompt.bytes + prompt.size, continued);
     }
     marked_free(&rendered);
     memory->used = before;
     ok = ok && (!self->begun.failed || fail_memory(error)) && read_tools(self, chat, memory, error);
-    self->syntax = ok && json_object_size(self->tools) ? template->calls : NULL;
+    self->syntax = ok && json_object_size(self->tools) ? template->style.calls : NULL;
     return ok;
 }
 
