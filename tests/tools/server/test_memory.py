@@ -68,12 +68,13 @@ def call_with_values(count):
     return HI | {"messages": [*user("hi"), {"role": "assistant", "tool_calls": [call]}, *user("and?")]}
 
 
-def test_a_request_gets_the_memory_that_the_expert_cache_can_spare(sluice):
-    model = models.bulky(sluice)
-    with tightest(sluice, model, "--ctx", 256) as server:
+def test_a_request_gets_the_memory_that_the_expert_cache_can_spare(sluice, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")  # which leaves the call out of the prompt
+    model, flags = models.bulky(sluice), ("--ctx", 256, "--template", tmp_path / "chat.jinja")
+    with tightest(sluice, model, *flags) as server:
         assert "--ram" in server.error(CHAT, call_with_values(160_000), status=413)["message"]
         server.json(CHAT, HI)
-    with serving_within(sluice, 112, model, "--ctx", 256, "--io", "direct") as server:
+    with serving_within(sluice, 112, model, *flags, "--io", "direct") as server:
         server.json(TEXT, {"prompt": list(range(250)), "max_tokens": 1})
         full = server.metrics()["expert_cache_bytes"]
         server.json(CHAT, call_with_values(160_000))
