@@ -173,8 +173,8 @@ const parameter common_parameters[] = {
     {"logit_bias", .read = read_biases},
 
     /* llama.cpp's and vLLM's */
-    {"json_schema", .read = read_schema},
-    {"guided_json", .read = read_schema},
+    {"json_schema", .read = read_answer_schema},
+    {"guided_json", .read = read_answer_schema},
     {"grammar", read_refused, USE_A_SCHEMA},
     {"guided_grammar", read_refused, USE_A_SCHEMA},
     {"guided_regex", read_refused, USE_A_SCHEMA},

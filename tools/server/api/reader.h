@@ -85,7 +85,7 @@ bool add_function(request_reader *in, json_t *name, json_t *description, json_t 
 bool skip_hosted_tool(request_reader *in, const json_t *tool);
 bool require_tool(request_reader *in, const json_t *name);
 
-key_reader read_schema;
+key_reader read_answer_schema;
 key_reader read_format; /* {"type": "json_schema", ...} in any dialect's spelling */
 /* OpenAI's two. */
 key_reader read_tool_choice, read_parallel_calls;

@@ -158,7 +158,7 @@ bool settle_tools(request_reader *in) {
 
 /* ---- Formats ---- */
 
-bool read_schema(request_reader *in, const parameter *row, json_t *value) {
+bool read_answer_schema(request_reader *in, const parameter *row, json_t *value) {
     completion_request *request = in->request;
     if (!json_is_object(value))
         return fail(in->error, SLUICE_E_ARGUMENT, "'%s' needs a JSON schema that is an object", in->key);
@@ -177,9 +177,9 @@ bool read_format(request_reader *in, const parameter *row, json_t *value) {
         return fail(in->error, SLUICE_E_ARGUMENT,
                     "the format in '%s' must have the \"type\" text, json_object or json_schema", in->key);
     if (schema || has_type(value, "json_schema"))
-        return read_schema(in, row, schema);
+        return read_answer_schema(in, row, schema);
     json_t *any_object = json_from("{\"type\": \"object\"}");
-    bool ok = any_object ? read_schema(in, row, any_object) : fail_memory(in->error);
+    bool ok = any_object ? read_answer_schema(in, row, any_object) : fail_memory(in->error);
     json_decref(any_object);
     return ok;
 }
