@@ -68,6 +68,11 @@ grammar_builder *grammar_builder_new(const sluice_text *text, const sluice_monit
     return NULL;
 }
 
+void grammar_builder_count(grammar_builder *builder, uint64_t bytes) {
+    if (!allowance_take(&builder->quota.memory, bytes, NULL))
+        quota_fail(&builder->quota, OUT_OF_ROOM);
+}
+
 /* Moves the builder's terms to a new grammar. */
 static sluice_grammar *take_terms(grammar_builder *builder, term whole, sluice_error *error) {
     sluice_grammar *grammar = malloc(sizeof *grammar);

@@ -21,6 +21,8 @@ enum {
 /* Works within the text's memory limit. `monitor` gets the notes, and may be NULL. */
 grammar_builder *grammar_builder_new(const sluice_text *text, const sluice_monitor *monitor,
                                      sluice_error *error);
+/* Counts memory that the caller holds meanwhile against that limit. */
+void grammar_builder_count(grammar_builder *builder, uint64_t bytes);
 /* Frees the builder, after a failure too. */
 sluice_grammar *grammar_finish(grammar_builder *builder, grammar_part whole, sluice_error *error);
 
@@ -78,7 +80,8 @@ typedef struct {
 } grammar_tags;
 
 /* The properties of one valid object, one after another. Keys and strings are bare text, and other values
- * are JSON. A key that the schema does not name is made of letters, digits and "_-.". */
+ * are JSON, or Python's True, False and None. A key that the schema does not name is made of letters, digits
+ * and "_-.". */
 grammar_part grammar_tagged(grammar_builder *builder, const grammar_schema *schema, const grammar_tags *tags);
 
 #endif

@@ -53,6 +53,12 @@ static term compile_string(schema_compiler *self, term formula, value_form form)
     return form == AS_BARE ? spelled : json_quoted(builder, spelled);
 }
 
+/* Some templates write the values of tags with Python's str(). */
+static term compile_word(grammar_builder *builder, value_form form, const char *json, const char *python) {
+    return term_or(&builder->terms, grammar_literal(builder, json),
+                   form == AS_BARE ? grammar_literal(builder, python) : NOTHING);
+}
+
 static term compile_number(schema_compiler *self, term formula, bool only_integers) {
     grammar_builder *builder = self->builder;
     term any = number_syntax(builder, only_integers), pattern = any, spelled;
@@ -109,11 +115,11 @@ static term compile_facets(schema_compiler *self, term formula, value_form form)
         types &= facet_at(self, formula, i).types;
     size_t mark = term_mark(terms);
     if (types & TYPE_NULL)
-        term_push(terms, grammar_literal(builder, "null"));
+        term_push(terms, compile_word(builder, form, "null", "None"));
     if (types & TYPE_TRUE)
-        term_push(terms, grammar_literal(builder, "true"));
+        term_push(terms, compile_word(builder, form, "true", "True"));
     if (types & TYPE_FALSE)
-        term_push(terms, grammar_literal(builder, "false"));
+        term_push(terms, compile_word(builder, form, "false", "False"));
     if (types & TYPE_INTEGER)
         term_push(terms, compile_number(self, formula, !(types & TYPE_FRACTION)));
     if (types & TYPE_STRING)
