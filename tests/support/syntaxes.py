@@ -80,3 +80,13 @@ SYNTAXES = {
         ("<|channel|>analysis<|message|>", "<|start|>assistant<|channel|>final<|message|>"),
     ),
 }
+
+# What the real vocabularies have as tokens of their own.
+MARKERS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *(*DEEPSEEK, "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    *("<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+]

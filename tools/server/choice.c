@@ -11,6 +11,7 @@ void job_request_free(job_request *request) {
         token_list_free(&request->prompts[i]);
     free(request->prompts);
     free(request->biases);
+    sluice_grammar_free(request->grammar);
     for (size_t i = 0; i < request->stop_string_count; i++)
         free(request->stop_strings[i]);
 }

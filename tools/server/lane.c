@@ -19,6 +19,7 @@ size_t lane_held(const lane *self) {
 uint64_t lane_bytes(const worker *owner, const lane *self) {
     uint64_t usual = choice_usual_bytes(self->reply, self->max_length - self->reply->prompt->count);
     return sluice_generation_bytes(owner->owner->model, self->max_length) +
+           sluice_grammar_generation_bytes(self->reply->request->grammar) +
            self->max_length * sizeof *self->ids + max_u64(usual, self->reply->held_bytes) +
            (self->given_count - self->sent_count) * BYTES_PER_GIVEN_TOKEN +
            (lane_is_scoring(self) ? scores_least_bytes(owner) : 0);
@@ -150,7 +151,8 @@ static bool begin_generation(const worker *owner, lane *self, sluice_error *erro
     self->writing_since = os_seconds();
     self->generation = sluice_generation_resume(owner->owner->text, self->session, &request, self->given,
                                                 self->given_count, error);
-    return self->generation && sluice_generations_step(&self->generation, 1, error);
+    return self->generation && sluice_generation_set_grammar(self->generation, asked->grammar, error) &&
+           sluice_generations_step(&self->generation, 1, error);
 }
 
 void lane_begin_writing(worker *owner, lane *self) {

@@ -46,6 +46,30 @@ static json_t *compile(probe *self, const json_t *command) {
                      (json_int_t)sluice_grammar_generation_bytes(self->grammar));
 }
 
+static const char *string_in(const json_t *command, const char *key) {
+    return json_string_value(json_object_get(command, key));
+}
+
+/* The grammar of a whole reply, under a template. */
+static json_t *compile_reply(probe *self, const json_t *command) {
+    const char *template = string_in(command, "template");
+    sluice_chat chat = {string_in(command, "messages"), string_in(command, "tools"),
+                        string_in(command, "variables")};
+    sluice_reply_rules rules = {
+        string_in(command, "schema"), json_is_true(json_object_get(command, "must_call")),
+        string_in(command, "tool"), json_is_true(json_object_get(command, "single_call"))};
+    json_t *notes = json_array();
+    sluice_grammar_free(self->grammar);
+    self->grammar = NULL;
+    double start = os_seconds();
+    if (sluice_text_set_template(self->text, template, strlen(template), &self->error))
+        sluice_reply_grammar(self->text, &chat, &rules,
+                             &(sluice_monitor){.note = keep_note, .context = notes}, &self->grammar,
+                             &self->error);
+    return json_pack("{sosfsI}", "notes", notes, "seconds", os_seconds() - start, "bytes",
+                     (json_int_t)sluice_grammar_bytes(self->grammar));
+}
+
 static json_t *hexadecimal(const uint32_t *mask, size_t words) {
     byte_buffer text = {0};
     while (words-- > 0)
@@ -146,6 +170,8 @@ static json_t *generate(probe *self, const json_t *command) {
 }
 
 static json_t *answer_to(probe *self, const json_t *command) {
+    if (json_object_get(command, "template"))
+        return compile_reply(self, command);
     if (json_object_get(command, "schema"))
         return compile(self, command);
     if (json_object_get(command, "generate"))
