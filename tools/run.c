@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "sluice/grammar.h"
 #include "tools/flags.h"
 #include "tools/model.h"
 #include "tools/printer.h"
@@ -10,9 +11,10 @@
 
 /* The answer's assumed length without -n, to decide whether a small context deserves a note. */
 enum { LONG_ANSWER = 2048 };
+#define MAX_SCHEMA_FILE_BYTES MIB
 
 typedef struct {
-    const char *path, *system;
+    const char *path, *system, *schema;
     uint32_t max_tokens;
     bool raw, ignore_stop_ids, json;
     cli_list stop_strings;
@@ -30,6 +32,7 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, max_tokens, 1, 0), "-n, --max-tokens N",
      "the most tokens to write (default: until the model stops)"},
     {CLI_FIELD(settings, system), "--system TEXT", "a system prompt"},
+    {CLI_FIELD(settings, schema), "--schema FILE", "answer with JSON that is valid under this JSON Schema"},
     {CLI_FIELD(settings, raw), "--raw", "continue the text as it is, without the chat template"},
     {CLI_FIELD(settings, stop_strings), "--stop TEXT", "end the answer before this text; may be repeated"},
     {CLI_FIELD(settings, ignore_stop_ids), "--ignore-eos", "carry on past the model's stop tokens"},
@@ -43,13 +46,52 @@ static const cli_option options[] = {
     MODEL_FLAGS(settings, model),
 };
 
+static bool check_no_nul(const char *path, const byte_buffer *text, sluice_error *error) {
+    return strlen(buffer_text(text)) == text->size ||
+           fail(error, SLUICE_E_FORMAT, "%s holds a NUL byte, so it is not text", path);
+}
+
+/* All that is made before the model is opened. */
+typedef struct {
+    bounded_text input;
+    token_list prompt;
+    sluice_grammar *grammar; /* NULL without --schema */
+    printer out;
+} task;
+
+/* `chat` is NULL for a raw prompt, whose continuation has no reasoning. */
+static bool read_schema(const char *path, const sluice_chat *chat, task *work, sluice_error *error) {
+    byte_buffer schema;
+    if (!read_lines(path, MAX_SCHEMA_FILE_BYTES, &schema, error))
+        return false;
+    bool ok = check_no_nul(path, &schema, error);
+    const sluice_text *text = text_within(&work->input);
+    if (ok && chat)
+        ok = sluice_reply_grammar(text, chat, &(sluice_reply_rules){.schema = schema.data}, NULL,
+                                  &work->grammar, error) ||
+             fail_in(error, "%s", path);
+    else if (ok)
+        ok = (work->grammar = sluice_grammar_from_schema(text, schema.data, schema.size, 0, NULL, error)) ||
+             fail_in(error, "%s", path);
+    buffer_free(&schema);
+    return ok && allowance_take(&work->input.memory, sluice_grammar_bytes(work->grammar), error);
+}
+
+static bool prepare_reply(const settings *given, const sluice_chat *chat, task *work, sluice_error *error) {
+    work->out = (printer){.options = {.stop_strings = given->stop_strings.items,
+                                      .stop_string_count = given->stop_strings.count},
+                          .only_answer = given->schema != NULL,
+                          .is_quiet = given->json};
+    return (!given->schema || read_schema(given->schema, chat, work, error)) &&
+           printer_open(&work->out, text_within(&work->input), chat, error);
+}
+
 static bool write_messages(const settings *given, bounded_text *text, byte_buffer *source,
                            sluice_error *error) {
     byte_buffer content;
     json_t *messages = json_array();
     bool ok = prompt_text(&given->prompt, INPUT_PROMPT, text, &content, error) &&
-              (strlen(buffer_text(&content)) == content.size ||
-               fail(error, SLUICE_E_FORMAT, "%s holds a NUL byte, so it is not text", given->prompt.file));
+              check_no_nul(given->prompt.file, &content, error);
     allowance passing = text->memory;
     ok = ok && allowance_take(&passing, content.size, error) &&
          (!given->system || add_message(messages, "system", given->system, error)) &&
@@ -61,33 +103,32 @@ static bool write_messages(const settings *given, bounded_text *text, byte_buffe
     return ok;
 }
 
-static bool encode_as_chat(const settings *given, bounded_text *text, token_list *tokens, printer *out,
-                           sluice_error *error) {
+static bool prepare_chat(const settings *given, task *work, sluice_error *error) {
     byte_buffer source = {0};
-    bool ok = write_messages(given, text, &source, error);
+    bool ok = write_messages(given, &work->input, &source, error);
     sluice_chat chat = {.messages = source.data, .variables = template_variables(&given->template)};
-    ok = ok && sluice_chat_encode(text_within(text), &chat, &tokens->ids, &tokens->count, error);
-    ok =
-        (ok || explain_shortage(&given->prompt, error)) && printer_open(out, text_within(text), &chat, error);
+    ok = ok &&
+         sluice_chat_encode(text_within(&work->input), &chat, &work->prompt.ids, &work->prompt.count, error);
+    ok = (ok || explain_shortage(&given->prompt, error)) && prepare_reply(given, &chat, work, error);
     buffer_free(&source);
     return ok;
 }
 
-static bool encode_prompt(const settings *given, bounded_text *text, token_list *tokens, printer *out,
-                          sluice_error *error) {
-    const sluice_text_info *info = sluice_text_describe(text->text);
+static bool prepare(const settings *given, task *work, sluice_error *error) {
+    const sluice_text_info *info = sluice_text_describe(work->input.text);
     bool raw = given->raw || given->prompt.ids;
     bool needs_template = given->system || given->template.path || given->template.no_think;
     if (raw && needs_template)
         return fail(error, SLUICE_E_ARGUMENT,
                     "--raw and --ids skip the chat template, which --system, --template and --no-think need");
     if (!raw && (info->has_template || needs_template))
-        return encode_as_chat(given, text, tokens, out, error);
+        return prepare_chat(given, work, error);
     if (!raw && info->has_tokenizer)
         cli_note("note: %s has no chat template, so the prompt is continued as it is", given->path);
-    return prompt_tokens(&given->prompt, INPUT_PROMPT, text, SLUICE_ENCODE_START, tokens, error) &&
-           (tokens->count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty")) &&
-           printer_open(out, text->text, NULL, error);
+    return prompt_tokens(&given->prompt, INPUT_PROMPT, &work->input, SLUICE_ENCODE_START, &work->prompt,
+                         error) &&
+           (work->prompt.count || fail(error, SLUICE_E_ARGUMENT, "the prompt is empty")) &&
+           prepare_reply(given, NULL, work, error);
 }
 
 static json_t *ids_to_json(const int32_t *ids, size_t count) {
@@ -135,17 +176,32 @@ static bool conclude(const settings *given, const sluice_model *model, const slu
     if (outcome->finish == SLUICE_FINISH_CONTEXT)
         cli_note("note: the answer was cut short because the context of %u tokens is full; raise --ctx",
                  (unsigned)sluice_model_describe(model)->context);
+    bool is_stopped = outcome->finish == SLUICE_FINISH_STOP_STRING;
+    if (given->schema && (is_stopped || outcome->finish == SLUICE_FINISH_LENGTH))
+        cli_note("note: the answer was cut short by %s, so it may not fit the schema; %s",
+                 is_stopped ? "--stop" : "-n", is_stopped ? "leave that out" : "raise it");
     note_speed(outcome, &stats, drafts);
     return outcome->finish != SLUICE_FINISH_CALLBACK || fail(error, SLUICE_E_CANCELLED, "interrupted");
 }
 
-static bool answer(const settings *given, const sluice_text *text, sluice_session *session,
-                   const token_list *prompt, printer *out, sluice_error *error) {
-    const sluice_text_info *info = sluice_text_describe(text);
+static bool generate(const task *work, sluice_session *session, const sluice_request *request,
+                     sluice_outcome *outcome, sluice_error *error) {
+    sluice_generation *generation = sluice_generation_begin(work->input.text, session, request, error);
+    if (!generation)
+        return false;
+    bool ok = sluice_generation_set_grammar(generation, work->grammar, error);
+    while (ok && !sluice_generation_is_done(generation))
+        ok = sluice_generations_step(&generation, 1, error);
+    return sluice_generation_end(generation, outcome, ok ? error : NULL) && ok;
+}
+
+static bool answer(const settings *given, task *work, sluice_session *session, sluice_error *error) {
+    const sluice_text_info *info = sluice_text_describe(work->input.text);
+    printer *out = &work->out;
     sluice_sampling sampling = sampling_flags_over(&given->sampling, &info->sampling);
     sluice_request request = {
-        .prompt = prompt->ids,
-        .prompt_count = prompt->count,
+        .prompt = work->prompt.ids,
+        .prompt_count = work->prompt.count,
         .max_tokens = given->max_tokens,
         .sampling = &sampling,
         .ignore_stop_ids = given->ignore_stop_ids,
@@ -153,8 +209,8 @@ static bool answer(const settings *given, const sluice_text *text, sluice_sessio
         .on_token = printer_add,
         .context = out,
     };
-    sluice_outcome outcome;
-    bool ok = sluice_generate(text, session, &request, &outcome, error);
+    sluice_outcome outcome = {0};
+    bool ok = generate(work, session, &request, &outcome, error);
     ok = printer_finish(out, error) && ok;
     if (sluice_reply_stop_string(out->parser))
         outcome.finish = SLUICE_FINISH_STOP_STRING;
@@ -163,10 +219,12 @@ static bool answer(const settings *given, const sluice_text *text, sluice_sessio
     return ok;
 }
 
-static sluice_options options_for(const settings *given, const sluice_text *text, const token_list *prompt) {
+static sluice_options options_for(const settings *given, const task *work) {
     sluice_options wanted = model_flags_options(&given->model);
-    wanted.reserved += sluice_text_measure(text).unbudgeted + token_list_unbudgeted(prompt);
-    uint64_t tokens = (uint64_t)prompt->count + (given->max_tokens ? given->max_tokens : LONG_ANSWER);
+    wanted.reserved += sluice_text_measure(work->input.text).unbudgeted +
+                       token_list_unbudgeted(&work->prompt) + sluice_grammar_bytes(work->grammar) +
+                       sluice_grammar_generation_bytes(work->grammar);
+    uint64_t tokens = (uint64_t)work->prompt.count + (given->max_tokens ? given->max_tokens : LONG_ANSWER);
     wanted.enough_context = (uint32_t)min_u64(tokens, UINT32_MAX);
     return wanted;
 }
@@ -175,25 +233,20 @@ static bool run(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     if (!prompt_check(&given->prompt, error))
         return false;
-    bounded_text input;
-    token_list prompt = {0};
-    printer out = {.options = {.stop_strings = given->stop_strings.items,
-                               .stop_string_count = given->stop_strings.count},
-                   .is_quiet = given->json};
+    task work = {0};
     sluice_model *model = NULL;
-    if (text_open(&input, given->path, &given->template, &given->model, error) &&
-        encode_prompt(given, &input, &prompt, &out, error) &&
-        prompt_check_length(&prompt, 1, input.text, error))
-        model =
-            open_drafting_model(given->path, options_for(given, input.text, &prompt), given->draft, error);
+    if (text_open(&work.input, given->path, &given->template, &given->model, error) &&
+        prepare(given, &work, error) && prompt_check_length(&work.prompt, 1, work.input.text, error))
+        model = open_drafting_model(given->path, options_for(given, &work), given->draft, error);
     model = with_routing(model, given->routing, error);
-    keep_prompts(model, input.text, given->prompt_cache);
+    keep_prompts(model, work.input.text, given->prompt_cache);
     sluice_session *session = model ? sluice_session_new(model, error) : NULL;
-    bool ok = session && answer(given, input.text, session, &prompt, &out, error);
+    bool ok = session && answer(given, &work, session, error);
     sluice_model_close(model);
-    printer_close(&out);
-    token_list_free(&prompt);
-    sluice_text_close(input.text);
+    printer_close(&work.out);
+    sluice_grammar_free(work.grammar);
+    token_list_free(&work.prompt);
+    sluice_text_close(work.input.text);
     return ok;
 }
 
@@ -205,6 +258,7 @@ const cli_command run_command = {
                "The prompt goes through the model's chat template, except with --raw or --ids.",
     .examples = "sluice run model.slab -p \"Why is the sky blue?\"\n"
                 "sluice run model.slab -f report.txt --system \"Summarize in three lines.\" --ram 8G\n"
+                "sluice run model.slab -p \"Describe Oslo in JSON.\" --schema city.json > oslo.json\n"
                 "sluice run model.slab --raw -p \"Once upon a time\" -n 64 --temp 0 --json\n",
     .options = CLI_TABLE(options),
     CLI_DEFAULTS(settings, .prompt_cache = SLUICE_PROMPT_CACHE_AUTO, .sampling = SAMPLING_FLAGS_UNSET),

@@ -30,29 +30,30 @@ def write_safetensors(path, tensors):
     )
 
 
-def token_for(tokenizer, piece):
+def token_for(tokenizer, piece, special):
     added = tokenizer["added_tokens"]
     if piece not in [token["content"] for token in added]:
-        added.append(added[-1] | {"id": added[-1]["id"] + 1, "content": piece, "normalized": False})
+        added.append(added[-1] | {"id": added[-1]["id"] + 1, "content": piece, "normalized": False, "special": special})
     return next(token["id"] for token in added if token["content"] == piece)
 
 
-def reciter(sluice, folder, pieces, endless=False, context=1 << 17):
+def reciter(sluice, folder, pieces, endless=False, context=1 << 17, special=True, certainty=10):
     """Answers any prompt with `pieces`, one token each and all different, and then stops or starts again.
 
     Its layer adds nothing, so the last token alone decides the next: piece N is embedded as unit vector N + 1, any
-    other token as unit vector 0, and the head maps each vector to the piece that follows.
+    other token as unit vector 0, and the head maps each vector to the piece that follows. A grammar takes pieces for
+    text only if they are not `special`. With a `certainty` of 0, every token is as likely as any other.
     """
     source = folder / "checkpoint"
     source.mkdir()
     tokenizer = json.loads((models.checkpoint("llama") / "tokenizer.json").read_text(encoding="utf-8"))
-    script = [token_for(tokenizer, piece) for piece in pieces]
+    script = [token_for(tokenizer, piece, special) for piece in pieces]
     vocabulary = tokenizer["added_tokens"][-1]["id"] + 1
 
     place = np.zeros(vocabulary, int)
     place[script] = np.arange(1, len(script) + 1)
     head = np.zeros((vocabulary, WIDTH))
-    head[[*script, script[0] if endless else END], np.arange(len(script) + 1)] = 10
+    head[[*script, script[0] if endless else END], np.arange(len(script) + 1)] = certainty
     tensors = {"model.embed_tokens.weight": np.eye(WIDTH)[place], "lm_head.weight": head}
     for name in ("model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"):
         tensors[f"{name}.weight"] = np.ones(WIDTH)

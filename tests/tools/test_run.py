@@ -90,6 +90,45 @@ def test_a_stop_string_ends_only_the_answer(sluice, tmp_path):
     assert sluice("run", model, *flags, "--raw").stdout == "<think>a \n"
 
 
+SCHEMA = {"type": "object", "properties": {"é": {"enum": [1, 2]}}, "required": ["é"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_in_any_spelling_shapes_the_answer(sluice, model, tmp_path, encoding):
+    path = tmp_path / "schema.json"
+    path.write_bytes(json.dumps(SCHEMA, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    for prompt in (("-p", "hi", "--no-think"), ("-p", "hi", "--raw"), ("--ids", "1,2")):
+        assert json.loads(sluice("run", model, *prompt, "--schema", path, "--seed", 1).stdout) in ({"é": 1}, {"é": 2})
+
+
+def test_with_a_schema_only_the_answer_goes_to_stdout(sluice, tmp_path):
+    model = reciter(sluice, tmp_path, ["<think>", "Hm \x1b[2J", "</think>", "[1, ", "2]"], special=False)
+    (tmp_path / "schema").write_text('{"type": "array"}')
+    flags = ("-p", "hi", "--schema", tmp_path / "schema", "--temp", 0)
+    done = sluice("run", model, *flags)
+    assert done.stdout == "[1, 2]\n" and "Hm \ufffd[2J\n" in done.stderr and "cut short" not in done.stderr
+    assert sluice.json("run", model, *flags)["text"] == "[1, 2]"
+    done = sluice("run", model, *flags, "-n", 4)
+    assert done.stdout == "[1, \n" and "cut short by -n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b'{\n"type": }', "line 2"),
+        (b"[]", "object"),
+        (b"{}\0", "NUL"),
+        (b'{"uniqueItems": true}', "uniqueItems"),
+    ],
+)
+def test_a_bad_schema_is_refused_by_name(sluice, model, tmp_path, content, cause):
+    (tmp_path / "bad.json").write_bytes(content)
+    for flags in ((), ("--raw",)):
+        message = sluice.error("run", model, "-p", "hi", "--schema", tmp_path / "bad.json", *flags)
+        assert "bad.json" in message and cause in message
+
+
 @pytest.mark.parametrize(
     ("columns", "line"), [(80, r"\[#*\.+\] +\d+% +[\d.]+ tokens/s +\d+:\d\d left"), (24, r"\r[a-z ]+ +\d+% *\r")]
 )
