@@ -144,9 +144,8 @@ def test_max_tokens_is_limited_to_the_room_left(sluice, model, limit):
     [
         ("best_of", 2),
         ("typical_p", 0.5),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
         ("tool_choice", "required"),
-        ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
         ("tools", [1]),
         ("audio", {}),
         ("functions", [{"name": "f"}]),

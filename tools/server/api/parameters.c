@@ -257,15 +257,6 @@ bool read_effort(request_reader *in, const parameter *row, json_t *value) {
     return set_variable(in, "reasoning_effort", json_incref(value));
 }
 
-/* As the Responses API and OpenRouter have it. */
-static bool read_reasoning(request_reader *in, const parameter *row, json_t *value) {
-    json_t *effort = json_member(value, "effort"), *enabled = json_member(value, "enabled");
-    if (!json_is_object(value))
-        return must_be(in, "an object such as {\"effort\": \"low\"}");
-    return (!json_is_boolean(enabled) || set_thinking(in, json_is_true(enabled))) &&
-           (!effort || read_effort(in, row, effort));
-}
-
 /* A switch, or Anthropic's object, which DeepSeek and GLM take too. */
 static bool read_thinking(request_reader *in, const parameter *row, json_t *value) {
     if (json_is_string(value))
@@ -275,6 +266,15 @@ static bool read_thinking(request_reader *in, const parameter *row, json_t *valu
     if (json_member(value, "budget_tokens"))
         note(in->owner->notes, "a request has 'budget_tokens', but only max_tokens limits the reasoning");
     return set_thinking(in, !json_is_false(value) && !has_type(value, "disabled"));
+}
+
+/* As the Responses API and OpenRouter have it. */
+static bool read_reasoning(request_reader *in, const parameter *row, json_t *value) {
+    json_t *effort = json_member(value, "effort"), *enabled = json_member(value, "enabled");
+    if (!json_is_object(value))
+        return read_thinking(in, row, value);
+    return (!json_is_boolean(enabled) || set_thinking(in, json_is_true(enabled))) &&
+           (!effort || read_effort(in, row, effort));
 }
 
 const parameter template_parameters[] = {

@@ -186,14 +186,29 @@ bool read_format(request_reader *in, const parameter *row, json_t *value) {
 
 /* ---- The grammar ---- */
 
+/* The library's message begins with what is at fault. */
+static const char *key_at_fault(const completion_request *request, const char *message) {
+    if (string_starts_with(message, "the last message"))
+        return request->dialect->input;
+    return !request->tools.size || string_starts_with(message, "the schema") ? request->schema_key : "tools";
+}
+
+static bool make_grammar(const server *owner, completion_request *request, sluice_error *error) {
+    const byte_buffer *schema = &request->schema;
+    job_request *job = &request->job;
+    sluice_chat chat = request_chat(request);
+    if (!chat.messages)
+        return (job->grammar = sluice_grammar_from_schema(owner->text, schema->data, schema->size, 0,
+                                                          owner->notes, error));
+    sluice_reply_rules rules = {schema->data, request->must_call, request->tool.data, job->single_tool_call};
+    return sluice_reply_grammar(owner->text, &chat, &rules, owner->notes, &job->grammar, error);
+}
+
 bool compile_rules(const server *owner, completion_request *request, allowance *memory, api_error *error) {
-    (void)owner;
-    (void)memory;
-    if (!request->schema.size && !request->must_call &&
-        !strstr(buffer_text(&request->tools), "\"strict\":true"))
+    if (!request->schema.size && !request->tools.size)
         return true;
-    error_set(&error->cause, SLUICE_E_UNSUPPORTED, "this server cannot force a reply to follow a schema");
-    return blame(error, request->schema_key  ? request->schema_key
-                        : request->must_call ? "tool_choice"
-                                             : "tools");
+    sluice_text_limit_memory(owner->text, allowance_left(memory));
+    if (!make_grammar(owner, request, &error->cause))
+        return blame(error, key_at_fault(request, error->cause.message));
+    return allowance_take(memory, sluice_grammar_bytes(request->job.grammar), &error->cause);
 }
