@@ -173,12 +173,17 @@ INLINE void scale_group(vfloat totals[][BLOCK_SLICES], vint sums[][BLOCK_SLICES]
     }
 }
 
+/* A tile of several planes is read out of order, which a core's own prefetcher cannot follow. */
+INLINE size_t hint_stride(weight_type type) {
+    return __builtin_popcount(bits_of(type)) > 1 ? CACHE_LINE : HINT_STRIDE;
+}
+
 INLINE void prefetch_weights(const block_pass *pass, size_t group, weight_type type, int tokens) {
     const uint8_t *tile = tile_of(pass, 0, group, type), *upcoming = pass->upcoming + group * pass->pace;
     if (tokens <= FEW_TOKENS && pass->by_pages)
         prefetch_pages(tile, tile_bytes(type));
     else if (tokens <= FEW_TOKENS)
-        prefetch(tile + HINT_DISTANCE, tile_bytes(type), HINT_STRIDE);
+        prefetch(tile + HINT_DISTANCE, tile_bytes(type), hint_stride(type));
     else if (pass->by_pages)
         prefetch_pages(upcoming, pass->pace);
     else
