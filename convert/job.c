@@ -69,6 +69,13 @@ void job_end(job *self, sluice_convert_report *report) {
     parallel_job_free(self->parallel);
 }
 
+/* Beside experts of 4 bits, a trunk of 6 adds little error, and spares a token a tenth to a fifth of its
+ * bytes. In a dense model, or beside wider experts, it would be most of the error. */
+static weight_type default_trunk(const container_spec *spec) {
+    bool has_narrow_experts = spec->desc->experts.count && WEIGHT_FORMATS[spec->types.experts[0]].bits <= 4;
+    return has_narrow_experts ? WEIGHT_Q6 : WEIGHT_Q8;
+}
+
 bool job_open(job *self, const char *source, const char *name, sluice_error *error) {
     self->inputs = origin_create(source, self->parallel, error);
     if (!self->inputs || !origin_read_json(self->inputs, name, MAX_CONFIG_BYTES,
@@ -83,6 +90,8 @@ bool job_open(job *self, const char *source, const char *name, sluice_error *err
     if (!self->recipe)
         return fail_in(error, "%s: %s", self->inputs->name, name);
     self->spec.desc = recipe_description(self->recipe);
+    if (!self->options.trunk)
+        self->spec.types.trunk = default_trunk(&self->spec);
     return true;
 }
 

@@ -10,7 +10,8 @@ static const cli_option rows[] = {
     {CLI_FIELD(conversion_flags, options.experts), "--experts TYPE",
      "q2, q4, q6, q8, bf16 or f32 for routed experts (default q4)"},
     {CLI_FIELD(conversion_flags, options.trunk), "--trunk TYPE",
-     "the same for all other matrices, or mixed for q4 and q6 (default q8)"},
+     "the same for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of up to 4 bits, "
+     "otherwise q8)"},
     {CLI_RANGE(conversion_flags, options.alignment, 4 * KIB, GIB), "--align SIZE",
      "of slabs: a power of two (default 64K)"},
     {CLI_RANGE(conversion_flags, options.threads, 1, 256), "--threads N",

@@ -22,8 +22,8 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, disk_rate, 0.001, 1e6), "--disk-rate GB/s",
      "assume this, and do not measure the drive"},
     {CLI_RANGE(settings, vram_rate, 0.001, 1e6), "--vram-rate GB/s", "assume this peak for the GPU's memory"},
-    {CLI_FIELD(settings, conversion.experts), "--experts TYPE", "for a config, as in convert (default: q4)"},
-    {CLI_FIELD(settings, conversion.trunk), "--trunk TYPE", "for a config, as in convert (default: q8)"},
+    {CLI_FIELD(settings, conversion.experts), "--experts TYPE", "for a config, as in convert"},
+    {CLI_FIELD(settings, conversion.trunk), "--trunk TYPE", "for a config, as in convert"},
     {CLI_FIELD(settings, json), "--json", "print the plan as JSON"},
     MODEL_FLAGS(settings, model),
 };

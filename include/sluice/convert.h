@@ -11,12 +11,14 @@ extern "C" {
 /* All zeros, like a NULL pointer to the whole, asks for the defaults. */
 typedef struct {
     const char *experts; /* the weight type of routed experts: q4 (default), q2, q6, q8, bf16 or f32 */
-    const char *trunk;   /* that of the other matrices, or "mixed" for q4 and q6; q8 by default */
-    uint64_t alignment;  /* of slabs: a power of two from 4 KiB up; 64 KiB by default */
-    uint32_t threads;    /* by default one for each processor, and more to keep downloads going */
-    uint32_t layers;     /* sluice_synth only: keep just the first so many */
-    bool force;          /* replace the output if it exists */
-    bool dry_run;        /* check all that the headers can tell and fill the report, but write nothing */
+    /* That of the other matrices, or "mixed" for q4 and q6. The default is q6 beside experts of up to 4 bits,
+     * and otherwise q8. */
+    const char *trunk;
+    uint64_t alignment; /* of slabs: a power of two from 4 KiB up; 64 KiB by default */
+    uint32_t threads;   /* by default one for each processor, and more to keep downloads going */
+    uint32_t layers;    /* sluice_synth only: keep just the first so many */
+    bool force;         /* replace the output if it exists */
+    bool dry_run;       /* check all that the headers can tell and fill the report, but write nothing */
     /* Judges the tokenizer and its companions before anything is written; without it they are copied
      * unread. Give sluice_text_check. */
     bool (*check_text)(const sluice_text_files *files, const sluice_monitor *monitor, sluice_error *error);

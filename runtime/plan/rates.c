@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/checked.h"
 #include "base/os.h"
+#include "base/prefetch.h"
 #include "base/random.h"
 
 #include <stdlib.h>
@@ -12,7 +13,7 @@
  */
 #define MEMORY_BYTES GIB
 static const double MEMORY_SECONDS = 0.2, DISK_SECONDS = 0.5;
-enum { CACHE_LINE = 64, STREAMS = 4, MAX_READERS = 256 };
+enum { STREAMS = 4, MAX_READERS = 256 };
 
 #define USUAL_BLOCK (2 * MIB)
 #define MAX_BLOCK (8 * MIB)

@@ -46,8 +46,15 @@ def test_bytes_depend_on_neither_place_nor_threads(sluice, folder, tmp_path):
 def test_default_types(sluice, tmp_path, dtype, router):
     sluice("convert", write_checkpoint(tmp_path / "m", *random_moe(dtype)), "-o", tmp_path / "m.slab")
     types = tensor_types(sluice, tmp_path / "m.slab")
-    assert (types["query"], types["head"], types["router"], types["final_norm"]) == ("q8", "q8", router, "f32")
+    assert (types["query"], types["head"], types["router"], types["final_norm"]) == ("q6", "q6", router, "f32")
     assert sluice.json("inspect", tmp_path / "m.slab")["slab_geometry"]["types"] == ["q4"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "trunk"), [("qwen3_moe", "q2", "q6"), ("qwen3_moe", "q6", "q8"), ("llama", "q4", "q8")]
+)
+def test_the_default_trunk_is_narrow_only_beside_narrow_experts(sluice, name, experts, trunk):
+    assert tensor_types(sluice, models.container(sluice, name, "--experts", experts))["query"] == trunk
 
 
 def test_options(sluice, folder, tmp_path):
