@@ -241,6 +241,7 @@ def reply(sluice, folder):
         yield join(
             syntax.think[0] + "Hm.\n" + syntax.open + call + syntax.think[1] + call + " So.", template, tools, "o."
         )
+        yield join(syntax.open + '[{"arguments": {"m": 1}, "name": "f"}, {"arguments": {"m": 2}}]', template, tools)
         yield join('["a"] ' + syntax.open + syntax.call("f", {"s": syntax.open + call}), template, tools)
 
 

@@ -47,6 +47,18 @@ static bool take_head(call_block *self, markup_cursor *cursor) {
     return false;
 }
 
+static marked_text only_tool(const call_block *self) {
+    bool has_one = json_object_size(self->tools) == 1;
+    return marked_trusted(has_one ? json_object_iter_key(json_object_iter((json_t *)self->tools)) : "");
+}
+
+/* Granite writes the name last. If only one tool is offered, its arguments need not wait for that. */
+static bool take_nameless_head(const call_block *self, markup_cursor *cursor) {
+    cursor->name = only_tool(self);
+    return self->calls->mode == SLUICE_CALLS_STREAMED && markup_is_name(cursor->name) &&
+           markup_sees(*cursor, "{\"arguments\": {") && markup_take(cursor, "{\"arguments\": ");
+}
+
 static block_status read_head(call_block *self, written_text written) {
     const call_syntax *syntax = self->syntax;
     bool starved;
@@ -56,12 +68,13 @@ static block_status read_head(call_block *self, written_text written) {
     size_t start = cursor.at;
     bool has_head = take_head(self, &cursor);
     bool is_other_object = !has_head && syntax->is_object && !self->is_bare && markup_sees(cursor, "{");
+    self->is_presumed = is_other_object && take_nameless_head(self, &cursor);
     if (starved)
         return BLOCK_WAITS;
     self->in_list = in_list;
     self->call_start = start;
     self->extent = (json_extent){0};
-    if (!has_head)
+    if (!has_head && !self->is_presumed)
         return is_other_object ? go_to(self, AT_OBJECT, start) : BLOCK_MALFORMED;
 
     byte_buffer id = {0};
@@ -105,35 +118,67 @@ static block_status read_arguments(call_block *self, written_text written) {
     return go_to(self, self->syntax->is_object ? AT_OBJECT : AT_TAIL, self->at);
 }
 
-/* For a call whose name comes last, or whose arguments are missing or are a string that holds their JSON. */
-static bool begin_from_object(call_block *self, marked_text object) {
+/* A call without a name is the only tool's, if that has the parameters which it gives. */
+static marked_text implied_name(const call_block *self, json_t *arguments) {
+    marked_text name = only_tool(self);
+    const json_t *tool = json_object_getn(self->tools, name.bytes, name.size);
+    const json_t *properties = json_member(json_member(tool, "parameters"), "properties");
+    const char *key;
+    json_t *value;
+    json_object_foreach(arguments, key, value) {
+        if (!json_object_get(properties, key))
+            return marked_trusted("");
+    }
+    return json_object_size(arguments) ? name : marked_trusted("");
+}
+
+/* The members of a call's object. They point into it, or into the buffers. */
+typedef struct {
+    marked_text name, arguments;
+    byte_buffer key, unquoted_name, unquoted_arguments;
+} call_members;
+
+static bool scan_members(marked_text object, call_members *found) {
     scanner scan = {object.bytes, object.bytes + object.size, false};
-    byte_buffer key_storage = {0}, name_storage = {0}, quoted = {0};
-    marked_text name = marked_trusted(""), arguments = marked_trusted("{}");
     for (size_t i = 0; scan_item(&scan, "{}", i); i++) {
-        marked_text key = scan_key(&scan, &key_storage);
+        marked_text key = scan_key(&scan, &found->key);
         bool is_arguments = marked_is(key, "arguments") || marked_is(key, "parameters");
         if (marked_is(key, "name")) {
-            name = unicode_trim(scan_text(&scan, &name_storage));
+            found->name = unicode_trim(scan_text(&scan, &found->unquoted_name));
         } else if (is_arguments && scan_peek(&scan) == '"') {
-            arguments = unicode_trim(scan_text(&scan, &quoted));
+            found->arguments = unicode_trim(scan_text(&scan, &found->unquoted_arguments));
         } else {
             const char *start = scan.at;
             scan_skip(&scan);
             if (is_arguments)
-                arguments = unicode_trim((marked_text){start, NULL, (size_t)(scan.at - start)});
+                found->arguments = unicode_trim((marked_text){start, NULL, (size_t)(scan.at - start)});
         }
     }
-    bool ok = !scan.broken && markup_is_name(name) && calls_check_object(self->calls, arguments) &&
+    return !scan.broken;
+}
+
+static bool take_members(call_block *self, const call_members *found) {
+    json_t *arguments = calls_parse(self->calls, found->arguments);
+    marked_text name = found->name.bytes ? found->name : implied_name(self, arguments);
+    bool ok = json_is_object(arguments) && markup_is_name(name) &&
               (!self->needs_offer || json_object_getn(self->tools, name.bytes, name.size));
-    if (ok) {
-        begin_call(self, name, marked_trusted(""));
-        calls_append(self->calls, marked_slice(arguments, 0, arguments.size - 1));
-    }
-    self->calls->held.failed |= key_storage.failed || name_storage.failed || quoted.failed;
-    buffer_free(&key_storage);
-    buffer_free(&name_storage);
-    buffer_free(&quoted);
+    json_decref(arguments);
+    if (!ok || self->is_presumed)
+        return ok && marked_equal(name, only_tool(self));
+    begin_call(self, name, marked_trusted(""));
+    calls_append(self->calls, marked_slice(found->arguments, 0, found->arguments.size - 1));
+    return true;
+}
+
+/* For a call whose name comes last, or whose arguments are missing or are a string that holds their JSON. */
+static bool take_whole_object(call_block *self, marked_text object) {
+    call_members found = {.arguments = marked_trusted("{}")};
+    bool ok = scan_members(object, &found) && take_members(self, &found);
+    self->calls->held.failed |=
+        found.key.failed || found.unquoted_name.failed || found.unquoted_arguments.failed;
+    buffer_free(&found.key);
+    buffer_free(&found.unquoted_name);
+    buffer_free(&found.unquoted_arguments);
     return ok;
 }
 
@@ -142,7 +187,8 @@ static block_status read_object(call_block *self, written_text written) {
     if (!self->extent.is_closed)
         return unless_closed(self, written);
     marked_text object = marked_slice(written.text, self->call_start, self->at);
-    bool ok = calls_check_object(self->calls, object) && (self->has_begun || begin_from_object(self, object));
+    bool is_named = self->has_begun && !self->is_presumed;
+    bool ok = calls_check_object(self->calls, object) && (is_named || take_whole_object(self, object));
     return ok ? go_to(self, AT_NEXT, self->at) : BLOCK_MALFORMED;
 }
 

@@ -40,7 +40,9 @@ typedef struct {
     bool needs_offer; /* only a tool that was offered makes a call */
 
     block_place place;
-    bool in_list, has_begun; /* the second: the call is among `calls` */
+    bool in_list;
+    bool has_begun;   /* the call is among `calls` */
+    bool is_presumed; /* under a name that the model has yet to write */
     const call_form *form;
     const json_t *parameters;
     size_t call_start, arguments_start;

@@ -81,7 +81,7 @@ static grammar_part marked_calls(const reply_plan *self) {
     for (const char *const *marker = markers.of; *marker; marker++) {
         grammar_part calls =
             *marker == self->turn->syntax->bare ? self->calls.after_bare : self->calls.after_open;
-        /* In free text, a marker may have been spelled out of other tokens. */
+        /* A model may spell a marker out of other tokens. */
         grammar_part spelled =
             GRAMMAR_CHOICE(builder, grammar_marker(builder, *marker), grammar_literal(builder, *marker));
         any = GRAMMAR_CHOICE(builder, any, GRAMMAR_SEQUENCE(builder, spelled, calls));
@@ -134,16 +134,20 @@ static grammar_part prose_answer(reply_plan *self, const marker_list *markers) {
     return prose;
 }
 
+/* Denied its first choice, a small model writes white space for as long as it may. */
+static grammar_part gap(grammar_builder *builder) {
+    return GRAMMAR_CHOICE(builder, GRAMMAR_EMPTY, grammar_literal(builder, " "),
+                          grammar_literal(builder, "\n"), grammar_literal(builder, "\n\n"));
+}
+
 static grammar_part answer(reply_plan *self) {
     grammar_builder *builder = self->builder;
     const call_syntax *syntax = self->turn->syntax;
     bool is_free = has_free_answer(self->rules);
-    grammar_part open = syntax ? grammar_marker(builder, syntax->open) : GRAMMAR_NOTHING;
-    if (syntax && (is_free || syntax->is_unmarked))
-        open = grammar_optional(builder, open);
-    grammar_part calls = GRAMMAR_SEQUENCE(builder, open, self->calls.after_open);
-    grammar_part at_once =
-        GRAMMAR_SEQUENCE(builder, grammar_space(builder), GRAMMAR_CHOICE(builder, json_answer(self), calls));
+    grammar_part unmarked =
+        syntax && (is_free || syntax->is_unmarked) ? self->calls.after_open : GRAMMAR_NOTHING;
+    grammar_part at_once = GRAMMAR_SEQUENCE(
+        builder, gap(builder), GRAMMAR_CHOICE(builder, json_answer(self), marked_calls(self), unmarked));
     if (!is_free)
         return at_once;
     marker_list markers = markers_in(self, false);
@@ -166,8 +170,7 @@ static grammar_part reply_with_think(reply_plan *self) {
     grammar_part reasoned = GRAMMAR_CHOICE(builder, closed, left_open);
     if (turn->start == TURN_REASONING)
         return reasoned;
-    grammar_part open =
-        GRAMMAR_SEQUENCE(builder, grammar_space(builder), grammar_marker(builder, THINK_OPEN));
+    grammar_part open = GRAMMAR_SEQUENCE(builder, gap(builder), grammar_marker(builder, THINK_OPEN));
     return GRAMMAR_CHOICE(builder, last, GRAMMAR_SEQUENCE(builder, open, reasoned));
 }
 

@@ -71,7 +71,7 @@ static const call_syntax syntaxes[] = {
                    "<|tool_call_end|>"}},
         .id = KIMI_ID,
     },
-    /* Granite 3 */
+    /* Granite 3, whose 1B model writes the second marker although it is told to write the first */
     {
         .hallmarks = {"<|tool_call|>"},
         .open = "<|tool_call|>",

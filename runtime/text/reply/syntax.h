@@ -24,7 +24,7 @@ enum { MAX_CALL_FORMS = 3 };
 typedef struct {
     const char *hallmarks[2]; /* a template that contains both uses the syntax; the second may be NULL */
 
-    const char *open, *other_open; /* plain text; the second is only read, and may be NULL */
+    const char *open, *other_open; /* plain text; the second may be NULL */
     const char *close;             /* may be empty */
     const char *bare;              /* what each call starts with, if that is a marker of its own */
     const char *between;           /* the calls of a block, or NULL if each has a block of its own */

@@ -380,6 +380,25 @@ static void arguments_stream_as_they_are_written(void **state) {
     check_in(given, "<function=f><parameter=n>\n12", "S[f ]A[f {\"n\": ]");
 }
 
+static void granite_names_its_tool_last_or_not_at_all(void **state) {
+    (void)state;
+    static const char granite[] = "<|tool_call|>", start[] = "<tool_call>[{\"arguments\": {\"n\": 1}";
+    static const char *const ends[] = {", \"name\": \"f\"}]", "}]"};
+    for (size_t i = 0; i < COUNT_OF(ends); i++) {
+        check_made(whole(granite), string_format("%s%s", start, ends[i]), string_copy("T[f {\"n\": 1}]"));
+        check_made(streamed(granite), string_format("%s%s", start, ends[i]),
+                   string_copy("S[f ]A[f {\"n\": 1}]T[f {\"n\": 1}]"));
+    }
+    check_in((setting){granite, tools, .options.calls = SLUICE_CALLS_STREAMED, .is_unfinished = true}, start,
+             "S[f ]A[f {\"n\": 1]");
+    check_made(streamed(granite), string_format("%s, \"name\": \"g\"}]", start),
+               string_format("S[f ]A[f {\"n\": 1]C[%s, \"name\": \"g\"}]]", start));
+    check_stays_text(granite, "<tool_call>[{\"arguments\": {\"other\": 1}}]");
+    check_made(
+        (setting){granite, "[{\"name\": \"f\"}, {\"name\": \"g\"}]", .options.calls = SLUICE_CALLS_STREAMED},
+        string_format("%s}]", start), string_format("C[%s}]]", start));
+}
+
 static void a_streamed_call_that_breaks_is_never_closed(void **state) {
     (void)state;
     static const char *const cases[][3] = {
@@ -521,6 +540,7 @@ int main(void) {
         cmocka_unit_test(a_string_is_one_however_the_schema_says_so),
         cmocka_unit_test(kimis_ids_are_kept),
         cmocka_unit_test(arguments_stream_as_they_are_written),
+        cmocka_unit_test(granite_names_its_tool_last_or_not_at_all),
         cmocka_unit_test(a_streamed_call_that_breaks_is_never_closed),
         cmocka_unit_test(stop_strings_end_only_the_answer),
         cmocka_unit_test(a_continued_message_is_read_from_where_it_stands),

@@ -130,6 +130,13 @@ def test_a_required_call(probe, write):
     assert probe.accepts(good) and not probe.accepts(write.call("save_all", {}))
 
 
+def test_granite_may_open_a_call_as_it_really_does(probe):
+    write = Writer("granite")
+    probe.begin(write.template, STRICT, schema=ANSWER)
+    call = "<tool_call>" + write.syntax.call("save", GOOD)
+    assert probe.accepts(call) and probe.allows([*call.encode()]) and not probe.accepts("\n\t" + call)
+
+
 def test_a_schema_and_tools(probe, write):
     probe.begin(write.template, STRICT, schema=ANSWER)
     assert probe.accepts(write.call("save", GOOD)) and probe.accepts(write.answer('{"sum": 3}'))
