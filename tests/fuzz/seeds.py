@@ -157,6 +157,12 @@ def state(sluice, folder):
         yield path.read_bytes()[:-8]
 
 
+def prompts(sluice, folder):
+    for entry in range(8):
+        yield join(bytes([entry, entry]), bytes(entry) + b"\1", b"")
+        yield join(bytes([entry, 7 - entry]), b"", bytes(8 * entry) + b"\1", b"")
+
+
 def heat(sluice, folder):
     model = converted(sluice, "qwen3_moe")
     sluice("run", model, "--ids", "1,2,3", "-n", 8, "--temp", 0, "--threads", 1, env={"XDG_CACHE_HOME": str(folder)})
