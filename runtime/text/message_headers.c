@@ -7,23 +7,26 @@
 
 #define SAYS(role, text) "{\"role\":\"" role "\",\"content\":\"" text "\"}"
 #define QUESTION SAYS("user", "a")
+#define ANSWER SAYS("assistant", "b")
 #define CALL                                                                                                 \
     "{\"role\":\"assistant\",\"content\":\"\",\"tool_calls\":[{\"id\":\"call00001\",\"type\":\"function\","  \
     "\"function\":{\"name\":\"f\",\"arguments\":\"{}\"}}]}"
 #define RESULT(text) "{\"role\":\"tool\",\"tool_call_id\":\"call00001\",\"content\":\"" text "\"}"
 #define NO_PROMPT "{\"add_generation_prompt\":false}"
 
-/* A conversation, and two ways for it to go on, which have only the header in common. */
+/* A conversation, or none, and two ways for it to go on that have only the header in common. */
 typedef struct {
     sluice_chat before, one, other;
 } probe;
 
-static const probe USER = {{"[" QUESTION "]", .variables = NO_PROMPT},
-                           {"[" QUESTION "," SAYS("user", "x") "]", .variables = NO_PROMPT},
-                           {"[" QUESTION "," SAYS("user", "7") "]", .variables = NO_PROMPT}};
+static const probe FIRST_USER = {.one = {.messages = "[" SAYS("user", "x") "]"},
+                                 .other = {.messages = "[" SAYS("user", "7") "]"}};
+static const probe LATER_USER = {{"[" QUESTION "," ANSWER "]", .variables = NO_PROMPT},
+                                 {.messages = "[" QUESTION "," ANSWER "," SAYS("user", "x") "]"},
+                                 {.messages = "[" QUESTION "," ANSWER "," SAYS("user", "7") "]"}};
 static const probe ASSISTANT = {{"[" QUESTION "]", .variables = NO_PROMPT},
                                 {.messages = "[" QUESTION "]"},
-                                {.messages = "[" QUESTION "," SAYS("assistant", "x") "," QUESTION "]"}};
+                                {.messages = "[" QUESTION "," ANSWER "," QUESTION "]"}};
 static const probe TOOL = {{"[" QUESTION "," CALL "]", .variables = NO_PROMPT},
                            {"[" QUESTION "," CALL "," RESULT("x") "]", .variables = NO_PROMPT},
                            {"[" QUESTION "," CALL "," RESULT("7") "]", .variables = NO_PROMPT}};
@@ -32,7 +35,8 @@ static const probe TOOL = {{"[" QUESTION "," CALL "]", .variables = NO_PROMPT},
 static id_list encode(const sluice_text *text, const sluice_chat *chat) {
     id_list list = {0};
     sluice_error refusal;
-    return sluice_chat_encode(text, chat, &list.ids, &list.count, &refusal) ? list : (id_list){0};
+    return chat->messages && sluice_chat_encode(text, chat, &list.ids, &list.count, &refusal) ? list
+                                                                                              : (id_list){0};
 }
 
 static size_t common_prefix(id_list a, id_list b) {
@@ -42,21 +46,43 @@ static size_t common_prefix(id_list a, id_list b) {
     return length;
 }
 
+static message_header last_of(const int32_t *ids, size_t count, size_t kept) {
+    message_header header = {.count = (uint32_t)min_u64(kept, MAX_HEADER_TOKENS)};
+    if (header.count)
+        memcpy(header.ids, ids + count - header.count, header.count * sizeof *ids);
+    return header;
+}
+
+/* It may begin too early: with a preamble, or with the message before, if that looked different while it was
+ * the last. */
 static message_header find_header(const sluice_text *text, const probe *chats) {
     id_list before = encode(text, &chats->before), one = encode(text, &chats->one),
             other = encode(text, &chats->other);
-    size_t start = common_prefix(before, one), end = before.count ? common_prefix(one, other) : 0;
-    message_header header = {.count = (uint32_t)min_u64(saturating_sub(end, start), MAX_HEADER_TOKENS)};
-    if (header.count)
-        memcpy(header.ids, one.ids + start, header.count * sizeof *header.ids);
+    size_t end = common_prefix(one, other);
+    message_header header = last_of(one.ids, end, saturating_sub(end, common_prefix(before, one)));
     free(before.ids);
     free(one.ids);
     free(other.ids);
     return header;
 }
 
+static message_header common_end(message_header a, message_header b) {
+    size_t kept = 0;
+    while (kept < a.count && kept < b.count && a.ids[a.count - 1 - kept] == b.ids[b.count - 1 - kept])
+        kept++;
+    return last_of(a.ids, a.count, kept);
+}
+
+static message_header from_user_header_on(message_header tool, message_header user) {
+    for (size_t kept = user.count; user.count && kept <= tool.count; kept++)
+        if (memcmp(tool.ids + tool.count - kept, user.ids, user.count * sizeof *user.ids) == 0)
+            return last_of(tool.ids, tool.count, kept);
+    return tool;
+}
+
 void sluice_model_learn_messages(sluice_model *model, const sluice_text *text) {
-    message_headers headers = {find_header(text, &USER), find_header(text, &ASSISTANT),
-                               find_header(text, &TOOL)};
+    message_header user = common_end(find_header(text, &FIRST_USER), find_header(text, &LATER_USER));
+    message_headers headers = {user, find_header(text, &ASSISTANT),
+                               from_user_header_on(find_header(text, &TOOL), user)};
     boundaries_set_headers(model, &headers);
 }

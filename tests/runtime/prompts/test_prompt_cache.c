@@ -475,6 +475,40 @@ static void the_model_carries_on_while_the_drive_hangs(void **state) {
     assert_int_equal(run(HYBRID, story_ids(0), 100), 100 - REWRITTEN_TOKENS);
 }
 
+/* As a GPU does: the block's bytes are elsewhere until they are asked for. */
+static bool write_back(void *context, kv_block *block, sluice_error *problem) {
+    (void)problem;
+    memcpy(block->host, block->device, kv_block_bytes(context, block->kind));
+    free(block->device);
+    block->device = NULL;
+    block->device_is_ahead = false;
+    return true;
+}
+
+static void move_to_device(const kv_layout *layout, kv_block *block) {
+    uint64_t bytes = kv_block_bytes(layout, block->kind);
+    assert_non_null(block->device = malloc(bytes));
+    memcpy(block->device, block->host, bytes);
+    memset(block->host, 0, bytes);
+    block->device_is_ahead = true;
+}
+
+static void blocks_that_a_device_holds_are_fetched_first(void **state) {
+    (void)state;
+    sluice_session *session = start(HYBRID);
+    prefill(session, story_ids(0), 20);
+    settle(session);
+    feed_story(session, 0, KV_PAGE);
+    kv_cache *cache = session->kv.cache;
+    cache->device = (kv_device){write_back, .context = (void *)cache->layout};
+    move_to_device(cache->layout, session->kv.state);
+    for (size_t i = 0; i < 4; i++)
+        move_to_device(cache->layout, session->kv.pages[i % 2][i / 2]);
+    prompt_cache_store(session);
+    stop(session);
+    assert_int_equal(run(HYBRID, story_ids(0), KV_PAGE + 30), KV_PAGE + 20);
+}
+
 static void random_use_keeps_every_bit_within_the_budget(void **state) {
     (void)state;
     sluice_session *session = start_with(HYBRID, (sluice_options){.context = 2 * KV_PAGE, .batch = 100}, MIB);
@@ -568,6 +602,7 @@ int main(void) {
         TEST(only_entries_and_their_drafts_are_removed),
         TEST(a_full_drive_gets_one_note_and_is_tried_again),
         TEST(the_model_carries_on_while_the_drive_hangs),
+        TEST(blocks_that_a_device_holds_are_fetched_first),
         TEST(random_use_keeps_every_bit_within_the_budget),
         TEST(state_is_kept_where_messages_begin),
         TEST(a_tool_loop_does_not_push_out_its_own_start),
