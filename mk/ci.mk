@@ -56,7 +56,7 @@ LIGHTLY_OPTIMIZED := -O1 -g1 -fexpensive-optimizations
 SANITIZED = BUILD=$(BUILD)/sanitized NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=address,undefined -fno-sanitize-recover=all'
 # Not the thread pool: ThreadSanitizer cannot see inside libgomp, and takes its hand-overs for races.
 THREADED = BUILD=$(BUILD)/threads NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=thread' \
-           ONLY='tests/runtime/store tests/base/test_files'
+           ONLY='tests/runtime/store tests/runtime/prompts tests/base/test_files'
 # The server's tests compute on one thread. These are those with many connections and little to compute.
 THREADED_SERVER_TESTS := guards or slow_readers or fails_or_leaves or long_prompts or in_a_stream or can_spare
 

@@ -27,7 +27,8 @@ static const cli_option options[] = {
     {CLI_FIELD(settings, path), "M.slab", "the container to talk to"},
     {CLI_FIELD(settings, system), "--system TEXT", "a system prompt"},
     {CLI_RANGE(settings, max_tokens, 1, 0), "-n, --max-tokens N", "the most tokens in a reply"},
-    {CLI_FIELD(settings, no_history), "--no-history", "do not keep what you type in the cache folder"},
+    {CLI_FIELD(settings, no_history), "--no-history",
+     "do not keep what you type in the cache folder, nor in the prompt cache unless --prompt-cache is given"},
     DRAFT_FLAG(settings, draft),
     ROUTING_FLAG(settings, routing),
     PROMPT_CACHE_FLAG(settings, prompt_cache),
@@ -398,7 +399,8 @@ static bool chat(const void *parsed, sluice_error *error) {
     sluice_model *model = NULL;
     if (text_open(&input, given->path, &given->template, &given->model, error))
         model = open_for_chat(given, input.text, error);
-    keep_prompts(model, input.text, given->prompt_cache);
+    bool keeps_nothing = given->no_history && given->prompt_cache == SLUICE_PROMPT_CACHE_AUTO;
+    keep_prompts(model, input.text, keeps_nothing ? 0 : given->prompt_cache);
     conversation talk = {.given = given, .text = input.text, .messages = json_array()};
     talk.longest_line = model ? longest_useful_text(sluice_model_describe(model)->context) : 0;
     talk.session = model ? sluice_session_new(model, error) : NULL;

@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import forcing, models
+from support import forcing, models, prediction
 from support.peak import least_budget, serving_within
 from support.serving import CHAT, TEXT, serving, user
 
@@ -87,6 +87,7 @@ def test_run_and_chat_use_it_by_default_and_only_they(sluice, slow):
     flags = ("-n", 4, "--temp", 0, "--threads", 1)
     wanted = slow("run", model, *system, "-p", "hi", *flags, "--prompt-cache", 0).stdout
     slow.turns_prompt_cache_off = False
+    slow("chat", model, *system, *flags, "--no-history", input="hi\n")
     slow("bench", model, "-p", 400, "-n", 1, "--threads", 1)
     slow("perplexity", model, "--ids", models.id_list(ids(0, 400)), "--threads", 1)
     assert not slow.prompts.exists()
@@ -97,6 +98,14 @@ def test_run_and_chat_use_it_by_default_and_only_they(sluice, slow):
     before = [(path, path.stat().st_mtime_ns) for path in entries(slow)]
     assert "reused" not in slow("run", model, *system, "-p", "hi", *flags, "--prompt-cache", 0).stderr
     assert before == [(path, path.stat().st_mtime_ns) for path in entries(slow)]
+
+
+def test_the_prediction_layer_drafts_after_a_restored_prompt(sluice, slow, tmp_path):
+    sluice("convert", prediction.able_checkpoint(DELTA_NET, tmp_path / "checkpoint"), "-o", tmp_path / "m.slab")
+    run = ("run", tmp_path / "m.slab", "--ids", models.id_list(ids(0, 300)), "-n", 30, "--temp", 0, "--ignore-eos")
+    first, again = (slow(*run, "--json", "--threads", 1, "--draft", "mtp", *ON) for _ in range(2))
+    assert "292 reused" in again.stderr and json.loads(again.stdout)["accepted"] > 0
+    assert json.loads(again.stdout)["ids"] == json.loads(first.stdout)["ids"]
 
 
 def test_another_build_reads_nothing_but_a_copy_does(sluice, slow, tmp_path):
