@@ -56,7 +56,7 @@ bool get_tokenizer(exchange *call) {
         sluice_encode(owner->text, "", 0, SLUICE_ENCODE_START, &start.ids, &start.count, &call->error.cause);
     os_mutex_unlock(call->parsing);
     if (!ok)
-        return http_send_error(call, &call->error);
+        return http_send_error(call, &(api_error){MHD_HTTP_BAD_REQUEST, .cause = call->error.cause});
     json_t *tokens = json_pack("{s:o, s:o}", "bos_token", first_token(owner, start.ids, start.count),
                                "eos_token", first_token(owner, info->stop_ids, info->stop_id_count));
     token_list_free(&start);

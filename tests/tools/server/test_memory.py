@@ -124,6 +124,14 @@ def test_the_request_that_holds_the_most_is_the_one_that_fails(sluice, tmp_path)
         assert (metrics["requests_failed_total"], metrics["requests_running"]) == (1, 1)
 
 
+def test_a_stream_that_repeats_its_text_counts_it(sluice, tmp_path):
+    """Escaped, it is six times as long, and a response's last events have it four times."""
+    model = reciter(sluice, tmp_path, ["\x01" * 250, "\x02" * 250], endless=True)
+    with tightest(sluice, model, "--ctx", 8192) as server:
+        short, long = (server.events(RESPONSES, {"input": "hi", "max_output_tokens": n})[-1] for n in (500, 8000))
+    assert short["type"] == "response.incomplete" and "cannot be kept" in long["response"]["error"]["message"]
+
+
 @pytest.mark.slow
 def test_a_whole_reply_is_written_as_it_is_read(sluice, endless):
     with serving_within(sluice, 64, endless, "--ctx", 8192) as server, contextlib.ExitStack() as stack:
