@@ -80,10 +80,12 @@ typedef struct {
     bool single_call;
 } sluice_reply_rules;
 
-/* The grammar of the replies to `chat` that keep the rules. Reasoning is left free. Tools with "strict": true
- * follow their schemas, or are refused. Under must_call the others do too, as far as can be enforced, with a
- * note to `monitor`. `*grammar` is NULL if nothing is constrained. An error says which of the schema or the
- * tools is at fault. */
+/* The grammar of the replies to `chat` that keep the rules, for sluice_generation_set_grammar. Reasoning is
+ * left free. Tools with "strict": true follow their schemas, or are refused. Under must_call the others do
+ * too, as far as can be enforced, with a note to `monitor`. An error says which of the schema or the tools is
+ * at fault.
+ *
+ * `*grammar` is NULL if nothing is constrained, or only single_call: end such a reply at its first call. */
 SLUICE_API bool sluice_reply_grammar(const sluice_text *text, const sluice_chat *chat,
                                      const sluice_reply_rules *rules, const sluice_monitor *monitor,
                                      struct sluice_grammar **grammar, sluice_error *error);

@@ -11,8 +11,8 @@ typedef struct {
     const sluice_reply_rules *rules;
     json_t *schema;   /* of the answer, or NULL */
     json_t *nothing;  /* the schema of a tool without parameters */
+    allowance memory; /* that the tools and the schema take */
     bool follows_all; /* tools that are not strict keep to their schemas too */
-    allowance memory; /* that those take */
 
     grammar_builder *builder;
     call_grammar calls;
@@ -114,9 +114,13 @@ static json_t *telling_starts(const reply_turn *turn) {
     json_object_foreach(turn->tools, name, tool) {
         for (size_t i = 0; !syntax->bare && i < MAX_CALL_FORMS && syntax->forms[i].head; i++) {
             const char *head = syntax->forms[i].head;
-            add_start(&starts, "", head, name, syntax->is_object ? "" : syntax->tags.key);
-            add_start(&starts, syntax->is_object ? "[" : "", head, name,
-                      syntax->is_object ? "" : syntax->close);
+            if (syntax->is_object) {
+                add_start(&starts, "", head, name, "");
+                add_start(&starts, "[", head, name, "");
+            } else {
+                add_start(&starts, "", head, name, syntax->tags.key ? syntax->tags.key : "{");
+                add_start(&starts, "", head, name, syntax->close);
+            }
         }
     }
     return starts;
@@ -159,8 +163,8 @@ static grammar_part reply_with_think(reply_plan *self) {
     grammar_builder *builder = self->builder;
     const reply_turn *turn = self->turn;
     grammar_part last = answer(self);
-    if (turn->start != TURN_REASONING && !has_free_answer(self->rules) &&
-        (turn->start == TURN_ANSWER || !turn->may_reason))
+    bool may_open = has_free_answer(self->rules) || (turn->start == TURN_OPEN && turn->may_reason);
+    if (turn->start != TURN_REASONING && !may_open)
         return last;
     marker_list markers = markers_in(self, true);
     grammar_part closed =
@@ -201,7 +205,7 @@ static grammar_part reply_with_channels(const reply_plan *self) {
                             GRAMMAR_CHOICE(builder, final, self->calls.after_open));
 }
 
-/* ---- The interface ---- */
+/* ---- Building ---- */
 
 static sluice_grammar *build(reply_plan plan, const sluice_text *text, const sluice_monitor *monitor,
                              sluice_error *error) {
@@ -239,6 +243,8 @@ static sluice_grammar *build_as_far_as_possible(reply_plan plan, const sluice_te
              cause.message);
     return grammar;
 }
+
+/* ---- The interface ---- */
 
 static bool constrains_calls(const reply_turn *turn, const sluice_reply_rules *rules) {
     const char *name;
