@@ -78,7 +78,7 @@ static grammar_part marked_calls(const reply_plan *self) {
     grammar_builder *builder = self->builder;
     marker_list markers = markers_in(self, false);
     grammar_part any = GRAMMAR_NOTHING;
-    for (const char *const *marker = markers.of; *marker; marker++) {
+    for (const char *const *marker = markers.of; self->turn->syntax && *marker; marker++) {
         grammar_part calls =
             *marker == self->turn->syntax->bare ? self->calls.after_bare : self->calls.after_open;
         /* A model may spell a marker out of other tokens. */

@@ -28,13 +28,14 @@ typedef struct {
     const char *close;             /* may be empty */
     const char *bare;              /* what each call starts with, if that is a marker of its own */
     const char *between;           /* the calls of a block, or NULL if each has a block of its own */
-    bool is_list;                  /* the calls are in square brackets */
-    bool is_unmarked;              /* `open` is usually left out, and a reply has one call */
 
     call_form forms[MAX_CALL_FORMS]; /* the grammar writes the first */
-    bool is_object;                  /* a call is one JSON object, whose keys may come in any order */
     tag_form tags;                   /* all NULL if the arguments are a JSON object */
     const char *id;                  /* the model's own id for a call, or NULL */
+
+    bool is_object;   /* a call is one JSON object, whose keys may come in any order */
+    bool is_list;     /* the calls are in square brackets */
+    bool is_unmarked; /* `open` is usually left out, and a reply has one call */
 } call_syntax;
 
 /* The syntax that a template uses, or NULL if it is none that is known. */

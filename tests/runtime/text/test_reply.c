@@ -48,8 +48,6 @@ static const sample samples[] = {
      "<|call|>"},
 };
 
-#define FOR_EACH_SAMPLE(each) for (const sample *each = samples; each < samples + COUNT_OF(samples); each++)
-
 static char *call_with(const sample *syntax, const char *string) {
     return string_format("%s%s%s%s%s", syntax->open, syntax->before, string, syntax->after, syntax->close);
 }
@@ -232,7 +230,7 @@ static void a_malformed_call_stays_text(void **state) {
 
 static void a_call_counts_within_reasoning(void **state) {
     (void)state;
-    FOR_EACH_SAMPLE(syntax) {
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++) {
         char *call = call_with(syntax, "x");
         check_made(whole(syntax->template), string_format("%sHm.\n%s", reasoning_opener(syntax), call),
                    string_copy("R[Hm.]T[f {\"s\": \"x\"}]"));
@@ -250,7 +248,7 @@ static void a_call_counts_within_reasoning(void **state) {
 
 static void a_tool_that_was_offered_needs_no_opening_marker(void **state) {
     (void)state;
-    FOR_EACH_SAMPLE(syntax) {
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++) {
         char *call = string_format("%sx%s", syntax->before, syntax->after);
         check(syntax->template, call, "T[f {\"s\": \"x\"}]");
         check_made(whole(syntax->template), string_format("\n%s%s", call, syntax->close),
@@ -299,10 +297,10 @@ static void markers_may_occur_in_a_value(void **state) {
         "<tool_call><function=f><parameter=k>1</parameter><parameter=l>2</parameter></function></tool_call>.",
         "<tool_call>g" GLM_TAG("k", "1") GLM_TAG("l", "2") "</tool_call>",
     };
-    FOR_EACH_SAMPLE(syntax)
-    for (size_t i = 0; i < COUNT_OF(strings); i++)
-        check_made(whole(syntax->template), call_with(syntax, strings[i]),
-                   string_format("T[f {\"s\": \"%s\"}]", strings[i]));
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++)
+        for (size_t i = 0; i < COUNT_OF(strings); i++)
+            check_made(whole(syntax->template), call_with(syntax, strings[i]),
+                       string_format("T[f {\"s\": \"%s\"}]", strings[i]));
     check(qwen, QWEN_CALL(QWEN_TAG("list", "[\"</parameter></function>\"]")),
           "T[f {\"list\": [\"</parameter></function>\"]}]");
     /* And in a string of an answer that is JSON. */
@@ -358,7 +356,7 @@ static void kimis_ids_are_kept(void **state) {
 
 static void arguments_stream_as_they_are_written(void **state) {
     (void)state;
-    FOR_EACH_SAMPLE(syntax) {
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++) {
         const char *id = strstr(syntax->before, "functions.f:0") ? "functions.f:0" : "";
         setting given = streamed(syntax->template);
         check_made(given, call_with(syntax, "é x"),
@@ -418,7 +416,7 @@ static void stop_strings_end_only_the_answer(void **state) {
     (void)state;
     sluice_reply_options options = {.stop_strings = (const char *[]){"never", "STOP", "\n"},
                                     .stop_string_count = 3};
-    FOR_EACH_SAMPLE(syntax) {
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++) {
         setting given = {syntax->template, tools, .options = options};
         char *call = call_with(syntax, "STOP");
         const char *think = reasoning_opener(syntax), *answer = answer_opener(syntax);
@@ -514,7 +512,7 @@ static size_t work_for(const sample *syntax, const char *unit, size_t count, boo
 
 static void work_is_linear(void **state) {
     (void)state;
-    FOR_EACH_SAMPLE(syntax) {
+    for (const sample *syntax = samples; syntax < samples + COUNT_OF(samples); syntax++) {
         const char *units[] = {" ", syntax->open, syntax->after};
         for (size_t i = 0; i < 4 * COUNT_OF(units); i++) {
             const char *unit = units[i / 4];
