@@ -8,6 +8,7 @@
 #include "base/buffer.h"
 
 #define MAX_JSON_DEPTH 128
+#define MAX_JSON_REFERENCE_BYTES 4096
 /* An empty object takes about 200 bytes once parsed, so a limit on size would not bound memory. */
 #define MAX_JSON_VALUES (1 << 21)
 
@@ -29,8 +30,8 @@ json_t *json_from(const char *text);
 
 /* NULL if `object` is not an object, or the key is absent or null. */
 json_t *json_member(const json_t *object, const char *key);
-/* What a reference within a document, such as "#/$defs/Name", points to. NULL if it is NULL, if there is no
- * such value, or if memory runs out. */
+/* What a reference within a document, such as "#/$defs/Name", points to. NULL if it is NULL or too long, or
+ * if there is no such value. */
 json_t *json_follow(const json_t *root, const char *reference);
 /* Whether the value is a whole number, be it written 4096 or 4096.0. */
 bool json_as_integer(const json_t *value, int64_t *integer);

@@ -5,12 +5,13 @@
 
 #include "base/json.h"
 
-static void decode_percents(const char *text, byte_buffer *out) {
+static void decode_percents(const char *text, char *out) {
     while (*text) {
         bool is_escape = text[0] == '%' && isxdigit((uint8_t)text[1]) && isxdigit((uint8_t)text[2]);
-        buffer_append_byte(out, (char)(is_escape ? strtol((char[]){text[1], text[2], 0}, NULL, 16) : *text));
+        *out++ = (char)(is_escape ? strtol((char[]){text[1], text[2], 0}, NULL, 16) : *text);
         text += is_escape ? 3 : 1;
     }
+    *out = '\0';
 }
 
 /* Unescapes the step at *at where it lies, and moves past it. */
@@ -28,18 +29,12 @@ static json_t *take_step(const json_t *parent, char **at) {
 }
 
 json_t *json_follow(const json_t *root, const char *reference) {
-    if (!reference || *reference != '#')
+    if (!reference || *reference != '#' || strlen(reference) > MAX_JSON_REFERENCE_BYTES)
         return NULL;
-    byte_buffer path = {0};
-    decode_percents(reference, &path);
-    if (path.failed) {
-        buffer_free(&path);
-        return NULL;
-    }
+    char path[MAX_JSON_REFERENCE_BYTES], *at = path;
+    decode_percents(reference + 1, path);
     json_t *target = (json_t *)root;
-    char *at = path.data + 1;
     while (target && *at)
         target = *at++ == '/' ? take_step(target, &at) : NULL;
-    buffer_free(&path);
     return target;
 }

@@ -7,7 +7,7 @@ FAULT_TESTS := $(filter $(FAULTS)/%,$(C_TESTS))
 TEST_OBJECTS += $(addprefix $(FAULTS)/,drive.o inject.o sweep.o workbench.o)
 
 $(FAULT_TESTS): $(FAULTS)/workbench.o
-$(FAULTS)/test_failing_files $(FAULTS)/test_failing_runs: $(FAULTS)/inject.o $(FAULTS)/sweep.o
+$(filter $(FAULTS)/test_failing_%,$(C_TESTS)): $(FAULTS)/inject.o $(FAULTS)/sweep.o
 $(FAULTS)/test_crashes: $(FAULTS)/drive.o
 
 test-faults: $(FAULT_TESTS) all $(PYTHON_READY)

@@ -1,13 +1,17 @@
 #include "runtime/text/reply/parameters.h"
 
 /* References can form circles, and make a small schema a huge one. */
-enum { MAX_VISITS = 512 };
+enum { MAX_VISITS = 512, MAX_ITEMS = 1 << 16 };
 
 typedef struct {
     const json_t *root, *value;
-    unsigned visits;
+    unsigned visits, items; /* the schemas and the items of their lists that it has looked at */
     bool lists_some, lists_key;
 } inquiry;
+
+static bool may_go_on(inquiry *self) {
+    return self->items++ < MAX_ITEMS;
+}
 
 static unsigned type_of(const json_t *value) {
     return json_as_integer(value, &(int64_t){0}) ? TYPE_INTEGER : 1u << json_typeof(value);
@@ -19,7 +23,7 @@ static unsigned both(unsigned a, unsigned b) {
 }
 
 /* `names` is a type's name, or an array of them. */
-static unsigned named_types(const json_t *names) {
+static unsigned named_types(inquiry *self, const json_t *names) {
     static const struct {
         const char *name;
         unsigned types;
@@ -27,8 +31,8 @@ static unsigned named_types(const json_t *names) {
                  {"integer", TYPE_INTEGER}, {"null", TYPE_NULL},   {"number", TYPE_INTEGER | TYPE_FRACTION},
                  {"boolean", TYPE_BOOLEAN}};
     unsigned types = 0;
-    for (size_t i = 0; i < json_array_size(names); i++)
-        types |= named_types(json_array_get(names, i));
+    for (size_t i = 0; i < json_array_size(names) && may_go_on(self); i++)
+        types |= named_types(self, json_array_get(names, i));
     for (size_t i = 0; json_is_string(names) && i < COUNT_OF(known); i++)
         if (string_equal_ignoring_case(json_string_value(names), known[i].name))
             types = known[i].types;
@@ -45,12 +49,12 @@ static unsigned constant_type(const inquiry *self, const json_t *constant) {
     return counts ? type_of(constant) : 0;
 }
 
-static unsigned own_types(const inquiry *self, const json_t *schema) {
+static unsigned own_types(inquiry *self, const json_t *schema) {
     const json_t *choices = json_member(schema, "enum");
     unsigned constants = constant_type(self, json_object_get(schema, "const"));
-    for (size_t i = 0; i < json_array_size(choices); i++)
+    for (size_t i = 0; i < json_array_size(choices) && may_go_on(self); i++)
         constants |= constant_type(self, json_array_get(choices, i));
-    unsigned types = both(named_types(json_member(schema, "type")), constants);
+    unsigned types = both(named_types(self, json_member(schema, "type")), constants);
     bool bounds_text = json_member(schema, "pattern") || json_member(schema, "minLength") ||
                        json_member(schema, "maxLength");
     if (!types && bounds_text)
@@ -69,14 +73,15 @@ static unsigned member_types(inquiry *self, const json_t *schema, marked_text ke
     if (member)
         return types_in(self, member, NULL);
     unsigned types = types_in(self, json_member(schema, "additionalProperties"), NULL);
-    for (void *entry = json_object_iter(patterned); entry; entry = json_object_iter_next(patterned, entry))
+    for (void *entry = json_object_iter(patterned); entry && may_go_on(self);
+         entry = json_object_iter_next(patterned, entry))
         types |= types_in(self, json_object_iter_value(entry), NULL);
     return types;
 }
 
 static unsigned types_in_any(inquiry *self, const json_t *schemas, const marked_text *key) {
     unsigned types = 0;
-    for (size_t i = 0; i < json_array_size(schemas); i++)
+    for (size_t i = 0; i < json_array_size(schemas) && may_go_on(self); i++)
         types |= types_in(self, json_array_get(schemas, i), key);
     return types;
 }
@@ -89,7 +94,7 @@ static unsigned types_in(inquiry *self, const json_t *schema, const marked_text 
     unsigned types = key ? member_types(self, schema, *key) : own_types(self, schema);
     types = both(
         types, types_in(self, json_follow(self->root, json_string_value(json_member(schema, "$ref"))), key));
-    for (size_t i = 0; i < json_array_size(parts); i++)
+    for (size_t i = 0; i < json_array_size(parts) && may_go_on(self); i++)
         types = both(types, types_in(self, json_array_get(parts, i), key));
     types = both(types, types_in_any(self, json_member(schema, "anyOf"), key));
     return both(types, types_in_any(self, json_member(schema, "oneOf"), key));
