@@ -95,10 +95,17 @@ def test_the_requests_leave_nothing_out(released_tree):
     assert used == set(table(released_tree, "request.c", r'\{"(\w+)", \w*ENDPOINT'))
 
 
+def with_content_joined(response):
+    """White space may go out a chunk earlier than it did, where no marker can follow it."""
+    chunks = response["body"][:-1] if isinstance(response["body"], list) else []
+    deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"] if "delta" in choice]
+    return response | {"content": "".join(delta.pop("content") or "" for delta in deltas)}
+
+
 @pytest.mark.parametrize("stream", [{}, STREAM], ids=["whole", "streamed"])
 @pytest.mark.parametrize(("path", "body"), COMPLETIONS)
 def test_completions(servers, path, body, stream):
-    old, new = (exchange(server, path, body | stream) for server in servers)
+    old, new = (with_content_joined(exchange(server, path, body | stream)) for server in servers)
     assert old["status"] == 200
     assert body.get("logprobs") != 20 or ("'\\x00'" in str(old) and "\ufffd" in str(old))
     assert not list(differences(old, new, UNSTABLE))
