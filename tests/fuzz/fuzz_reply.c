@@ -87,13 +87,9 @@ static void compare_cuts(const sluice_text *text, const sluice_chat *chat,
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static sluice_text *text;
-    sluice_error error = {0};
-    if (!text)
-        assert_ok(text = sluice_text_open(fixture_container("llama"), &error), &error);
     input_parts parts = parts_split(data, size);
-    input_part template = parts.of[TEMPLATE];
-    if (template.bytes && sluice_text_set_template(text, template.bytes, template.size, &error)) {
+    sluice_text *text = text_with_template(parts.of[TEMPLATE]);
+    if (text) {
         byte_buffer reply = {0};
         utf8_append_repaired(&reply, parts.of[REPLY].bytes, parts.of[REPLY].size);
         sluice_chat chat = {"[{\"role\": \"user\", \"content\": \"?\"}]", parts.of[TOOLS].bytes, NULL};

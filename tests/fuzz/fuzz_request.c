@@ -1,6 +1,5 @@
 /* A request's body, then the text that the model replies with, then the chat template that teaches the
  * reply's syntax. Whatever the server would send must be JSON. */
-#include "base/hash.h"
 #include "base/json.h"
 #include "base/utf8.h"
 #include "tests/fuzz/harness.h"
@@ -104,24 +103,10 @@ static void serve(const server *owner, const dialect *spoken, input_part body, c
     request_free(&request);
 }
 
-/* Finding a template's ways takes longer than all the rest, and most inputs keep the last one's. */
-static bool use_template(sluice_text *text, input_part template) {
-    static uint64_t in_use;
-    uint64_t hash = hash_bytes(template.bytes, template.size);
-    sluice_error error;
-    sluice_text_limit_memory(text, UNLIMITED);
-    if (hash != in_use && sluice_text_set_template(text, template.bytes, template.size, &error))
-        in_use = hash;
-    return hash == in_use;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static sluice_text *text;
-    sluice_error error = {0};
-    if (!text)
-        assert_ok(text = sluice_text_open(fixture_container("llama"), &error), &error);
     input_parts parts = parts_split(data, size);
-    if (parts.of[TEMPLATE].bytes && use_template(text, parts.of[TEMPLATE])) {
+    sluice_text *text = text_with_template(parts.of[TEMPLATE]);
+    if (text) {
         server owner = {.flags = &flags, .name = "model", .info = &info, .text = text};
         byte_buffer script = {0};
         utf8_append_repaired(&script, parts.of[REPLY].bytes, parts.of[REPLY].size);

@@ -1,5 +1,6 @@
 #include "tests/fuzz/harness.h"
 
+#include "base/hash.h"
 #include "base/os.h"
 #include "base/path.h"
 #include "base/utf8.h"
@@ -67,6 +68,22 @@ const char *fixture_container(const char *family) {
     assert_ok(sluice_convert(source, fuzz_path(family), &options, NULL, NULL, &error), &error);
     free(source);
     return fuzz_path(family);
+}
+
+/* Probing a template takes long, and most inputs keep that of the one before. */
+sluice_text *text_with_template(input_part template) {
+    static sluice_text *text;
+    static uint64_t in_use;
+    sluice_error error = {0};
+    if (!template.bytes)
+        return NULL;
+    if (!text)
+        assert_ok(text = sluice_text_open(fixture_container("llama"), &error), &error);
+    sluice_text_limit_memory(text, UINT64_MAX);
+    uint64_t hash = hash_bytes(template.bytes, template.size);
+    if (hash != in_use && sluice_text_set_template(text, template.bytes, template.size, &error))
+        in_use = hash;
+    return hash == in_use ? text : NULL;
 }
 
 bool accepted(bool ok, const sluice_error *error) {

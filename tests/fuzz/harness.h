@@ -43,6 +43,8 @@ const char *fuzz_path(const char *name);
 const char *fuzz_file(const char *name, const void *data, size_t size);
 /* One of tests/fixtures/models, converted. */
 const char *fixture_container(const char *family);
+/* A fixture's text with this chat template, or NULL if that is absent or refused. */
+sluice_text *text_with_template(input_part template);
 
 /* Returns `ok`. A failure must have a status, and a message that is safe on a terminal. */
 bool accepted(bool ok, const sluice_error *error);

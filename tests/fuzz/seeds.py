@@ -210,7 +210,10 @@ def responses_bodies():
 def messages_bodies():
     schema, words = TOOLS[0]["function"]["parameters"], {"type": "text", "text": "a"}
     found = [{"type": "search_result", "title": "t", "content": [words]}, {"type": "tool_reference", "tool_name": "f"}]
-    found += [{"type": "document", "context": "c", "source": {"type": "content", "content": [words]}}]
+    found += [
+        {"type": "image"},
+        {"type": "document", "context": "c", "source": {"type": "content", "content": [words]}},
+    ]
     said = [{"type": "thinking", "thinking": "b"}, words, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
     results = [{"type": "tool_result", "tool_use_id": "1", "content": found, "is_error": True}, words]
     messages = [{"role": role, "content": x} for role, x in (("user", "a"), ("assistant", said), ("user", results))]
