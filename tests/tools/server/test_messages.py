@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.dialects import GATE, OPEN, PATCH, SCRIPT, agent, assert_last_prompt, call, function
-from support.serving import CHAT, MESSAGES, serving, user
+from support.serving import CHAT, MESSAGES, RESPONSES, serving, user
 
 TOOLS = [{"name": "open", "input_schema": GATE, "cache_control": {"type": "ephemeral"}}, {"name": "lock__edit"}]
 ASKED = {"model": "claude", "max_tokens": 10**9, "messages": user("hi"), "tools": TOOLS}
@@ -101,6 +101,25 @@ def test_its_output_goes_back_in(server):
     assert_last_prompt(server, prompt_tokens(server, asked), chat)
 
 
+def test_the_model_is_told_of_an_image_in_a_result(server):
+    def chat(content):
+        said = {"role": "assistant", "tool_calls": [call("1", "open", {})]}
+        return {"messages": [*user("hi"), said, {"role": "tool", "tool_call_id": "1", "content": content}]}
+
+    told = chat("[An image or a file was left out here: this model reads only text.]") | {"think": False}
+    used = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "open", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image", "source": {"data": "AA"}}]}
+    assert_last_prompt(server, prompt_tokens(server, {"messages": [*user("hi"), used, *user([result])]}), told)
+
+    items = [*user("ho"), {"type": "function_call", "call_id": "1", "name": "open", "arguments": "{}"}]
+    items += [{"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}]
+    count = server.json(RESPONSES, {"input": items, "think": False})["usage"]["input_tokens"]
+    assert_last_prompt(server, count, told | {"messages": user("ho") + told["messages"][1:]})
+
+    shown = chat([{"type": "image_url", "image_url": {"url": "data:,"}}]) | {"think": False}
+    assert server.json("/tokenize", shown) == server.json("/tokenize", told)
+
+
 @pytest.mark.parametrize("thinking", [None, {"type": "disabled"}])
 def test_it_thinks_only_when_asked(server, thinking):
     count = prompt_tokens(server, ASKED | {"messages": user(str(thinking)), "thinking": thinking})
@@ -136,7 +155,7 @@ def test_a_last_message_of_the_assistant_is_continued(server):
         ("messages", [], "at least one"),
         ("messages", [{"role": "tool", "content": "a"}], "role"),
         ("messages", user([text("a"), {"type": "image"}]), "messages[0]: content[1]: "),
-        ("messages", user([{"type": "tool_result", "content": [{"type": "image"}]}]), "'image'"),
+        ("messages", user([{"type": "tool_result", "content": [{"type": "new"}]}]), "'new'"),
         ("messages", user([{"type": "document", "source": {"type": "base64"}}]), "'document'"),
     ],
 )

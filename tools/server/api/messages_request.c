@@ -29,7 +29,7 @@ static bool add_block(turn_builder *turns, const json_t *block) {
     if (has_type(block, "document") && (has_type(source, "text") || has_type(source, "content")))
         return add_members(turns, block, "title", "context") &&
                add_blocks(turns, json_member(source, has_type(source, "text") ? "data" : "content"));
-    return turn_refuse_part(turns, block);
+    return turn_add_other(turns, block);
 }
 
 static bool add_blocks(turn_builder *turns, const json_t *content) {
@@ -57,7 +57,7 @@ static bool add_assistant_block(turn_builder *turns, const json_t *block) {
     if (has_type(block, "tool_use"))
         return turn_add_call(turns, json_member(block, "id"), json_member(block, "name"),
                              json_member(block, "input"));
-    return has_type(block, "redacted_thinking") || turn_refuse_part(turns, block);
+    return has_type(block, "redacted_thinking") || turn_add_other(turns, block);
 }
 
 /* ---- Messages ---- */

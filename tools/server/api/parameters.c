@@ -211,12 +211,6 @@ const parameter common_parameters[] = {
 
 /* ---- The template's settings ---- */
 
-bool read_messages(request_reader *in, const parameter *row, json_t *value) {
-    (void)row;
-    return json_array_size(value) ? reader_write(in, &in->request->messages, value)
-                                  : must_be(in, "an array of at least one message");
-}
-
 bool set_variable(request_reader *in, const char *name, json_t *value) {
     return json_object_set_new(in->variables, name, value) == 0 || fail_memory(in->error);
 }

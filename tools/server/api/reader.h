@@ -53,7 +53,6 @@ json_t *reader_decode(request_reader *in, const token_list *prompt);
 extern const parameter common_parameters[], template_parameters[];
 
 key_reader read_flag, read_count, read_limit, read_stop;
-key_reader read_messages; /* shaped as in a chat */
 key_reader read_effort;   /* "low", "none" and so on */
 key_reader read_only;     /* `text` is the one value that can be honoured, as JSON */
 key_reader read_refused;  /* unless it is false, "" or []; `text` is the remedy */
@@ -70,6 +69,10 @@ bool set_variable(request_reader *in, const char *name, json_t *value);
 bool set_thinking(request_reader *in, bool is_on);
 /* Once all keys are read. */
 bool write_variables(request_reader *in);
+
+/* ---- turns.c ---- */
+
+key_reader read_messages; /* shaped as in a chat */
 
 /* ---- tokens.c ---- */
 

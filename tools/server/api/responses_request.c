@@ -109,7 +109,7 @@ static bool add_content(turn_builder *turns, const json_t *content) {
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *part = json_array_get(content, i);
         const json_t *text = json_member(part, has_type(part, "refusal") ? "refusal" : "text");
-        if (!(text ? turn_add_paragraph(turns, text) : turn_refuse_part(turns, part)))
+        if (!(text ? turn_add_paragraph(turns, text) : turn_add_other(turns, part)))
             return false;
     }
     return json_is_array(content) || turn_add_paragraph(turns, content);

@@ -105,12 +105,6 @@ bool turn_check_message(const turn_builder *turns, const json_t *message) {
            fail(turns->in->error, SLUICE_E_ARGUMENT, "\"content\" must be a string or an array");
 }
 
-bool turn_refuse_part(const turn_builder *turns, const json_t *part) {
-    return fail(turns->in->error, SLUICE_E_UNSUPPORTED,
-                "this server cannot read content of the type '%.60s' there; send it as text, or leave it out",
-                type_of(part));
-}
-
 bool turns_finish(turn_builder *turns, bool ok) {
     request_reader *in = turns->in;
     ok = ok && turn_end(turns) &&
@@ -118,4 +112,58 @@ bool turns_finish(turn_builder *turns, bool ok) {
                                      : fail(in->error, SLUICE_E_ARGUMENT, "'%s' has no message", in->key));
     clear(turns);
     return ok;
+}
+
+/* ---- What is not text ---- */
+
+/* A user can take an image back, but an agent would send its tool's result again with every turn. So the
+ * model is told that it is missing, and the conversation goes on. */
+#define LEFT_OUT "[An image or a file was left out here: this model reads only text.]"
+
+static bool leaves_out(const request_reader *in, const json_t *part) {
+    static const char *const media[] = {"image", "image_url", "input_image", "document", "input_file",
+                                        "audio", "audio_url", "input_audio", "video",    "video_url"};
+    for (size_t i = 0; i < COUNT_OF(media); i++) {
+        if (has_type(part, media[i])) {
+            note(in->owner->notes, "a tool's result has '%.60s'; the model is told that it was left out",
+                 type_of(part));
+            return true;
+        }
+    }
+    return false;
+}
+
+bool turn_add_other(turn_builder *turns, const json_t *part) {
+    request_reader *in = turns->in;
+    if (strcmp(turns->role, "tool") != 0 || !leaves_out(in, part))
+        return fail(
+            in->error, SLUICE_E_UNSUPPORTED,
+            "this server cannot read content of the type '%.60s' there; send it as text, or leave it out",
+            type_of(part));
+    json_t *text = json_string(LEFT_OUT);
+    bool ok = text ? turn_add_paragraph(turns, text) : fail_memory(in->error);
+    json_decref(text);
+    return ok;
+}
+
+/* Each note is smaller than the part that it replaces. Here a result may be any JSON, in which "document" is
+ * just a word. */
+static bool replace_media(const request_reader *in, json_t *parts) {
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        if (!has_type(json_array_get(parts, i), "document") && leaves_out(in, json_array_get(parts, i)) &&
+            json_array_set_new(parts, i, json_string(LEFT_OUT)) != 0)
+            return fail_memory(in->error);
+    return true;
+}
+
+bool read_messages(request_reader *in, const parameter *row, json_t *value) {
+    (void)row;
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        const json_t *message = json_array_get(value, i);
+        if (is_word(json_member(message, "role"), "tool") &&
+            !replace_media(in, json_member(message, "content")))
+            return false;
+    }
+    return json_array_size(value) ? reader_write(in, &in->request->messages, value)
+                                  : must_be(in, "an array of at least one message");
 }

@@ -27,8 +27,8 @@ bool turn_add_call(turn_builder *turns, json_t *id, json_t *name, json_t *argume
 
 /* Fails if a message has no content, or has images beside it. */
 bool turn_check_message(const turn_builder *turns, const json_t *message);
-/* Fails, naming the type of a part of a message. */
-bool turn_refuse_part(const turn_builder *turns, const json_t *part);
+/* For a part that is not text. Fails, naming its type, unless it is media in a tool's result. */
+bool turn_add_other(turn_builder *turns, const json_t *part);
 
 /* If `ok`, completes the request's messages. Frees the builder in any case. */
 bool turns_finish(turn_builder *turns, bool ok);
