@@ -3,7 +3,8 @@
 
 #include "base/hash.h"
 #include "base/os.h"
-#include "sluice/text.h"
+#include "runtime/text/grammar/matcher.h"
+#include "runtime/text/text.h"
 #include "tests/faults/inject.h"
 #include "tests/faults/sweep.h"
 #include "tests/faults/workbench.h"
@@ -68,6 +69,36 @@ static void loading_text(void **state) {
     (void)state;
     use_model(CHECKPOINT("qwen3_moe"), SLUICE_IO_AUTO);
     sweep_faults(&(scenario){bench_clear, encode_a_chat, judge_result}, all);
+}
+
+/* ---- Grammars ---- */
+
+static bool follow_a_grammar(sluice_error *error) {
+    static const char SCHEMA[] =
+        "{\"properties\": {\"a\": {\"pattern\": \"^x+$\"}, \"b\": {\"enum\": [[1], {\"c\": 2.5}]},"
+        " \"c\": {\"oneOf\": [{\"type\": \"null\"}, {\"$ref\": \"#\"}]}}, \"type\": \"object\"}";
+    static const char REPLY[] = "{\"a\":\"x\",\"b\":{\"c\":2.5},\"c\":{}}";
+    sluice_text *opened = sluice_text_open(path, error);
+    sluice_grammar *grammar =
+        opened ? sluice_grammar_from_schema(opened, SCHEMA, strlen(SCHEMA), 0, NULL, error) : NULL;
+    matcher *reply = grammar ? matcher_create(grammar, error) : NULL;
+    bool ok = reply;
+    result = 0;
+    for (const char *at = REPLY; ok && *at; at++) {
+        const uint32_t *mask = matcher_mask(reply, error);
+        result = mask ? hash_seeded(mask, grammar->trie->words * sizeof *mask, result) : 0;
+        ok = mask && matcher_take(reply, tokenizer_find(opened->tokenizer, (char[]){*at, '\0'}), error);
+    }
+    matcher_destroy(reply);
+    sluice_grammar_free(grammar);
+    sluice_text_close(opened);
+    return ok;
+}
+
+static void following_a_grammar(void **state) {
+    (void)state;
+    use_model(CHECKPOINT("qwen3_moe"), SLUICE_IO_AUTO);
+    sweep_faults(&(scenario){bench_clear, follow_a_grammar, judge_result}, all);
 }
 
 /* ---- Loading and generating ---- */
@@ -242,6 +273,7 @@ static void saving_and_loading_a_session(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         sweep_test(loading_text),
+        sweep_test(following_a_grammar),
         sweep_test(generating_mapped),
         sweep_test(generating_streamed_with_a_recurrent_state),
         cmocka_unit_test(short_and_interrupted_reads_give_the_same_logits),

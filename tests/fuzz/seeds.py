@@ -2,9 +2,10 @@
 
 import base64
 import json
+import random
 import struct
 
-from support import composed, models, packings, reciter, slab_reader, templates, text
+from support import composed, models, packings, reciter, schema_cases, schemas, slab_reader, templates, text
 from support.checkpoints import Stored, read_raw, read_tensors, write_checkpoint, write_safetensors
 from support.conversations import call, calls, result, say
 from support.syntaxes import SYNTAXES
@@ -146,6 +147,13 @@ def template(sluice, folder):
     rest = "{{ strftime_now('%d %b %Y') | string }}{{ 'aa'.count('a') }}{{ raise_exception('no') }}"
     for source in [*templates.CASES, rest]:
         yield join(source, templates.VARIABLES["messages"], {"data": templates.VARIABLES["data"]})
+
+
+def grammar(sluice, folder):
+    for seed in range(60):
+        yield join(schemas.random_schema(random.Random(seed)), bytes(range(seed, 256, 7)))
+    for schema, *_ in schema_cases.CASES.values():
+        yield join(schema, bytes(range(0, 256, 5)))
 
 
 def state(sluice, folder):

@@ -111,9 +111,9 @@ class TextProbe(Probe):
         data = text if isinstance(text, bytes) else text.encode()
         return self.allows([*self.vocabulary.cut(data, self.chance), self.vocabulary.stop])
 
-    def wander(self, seed, max_tokens=200):
+    def wander(self, seed, max_tokens=200, start=()):
         """A document of random tokens that the masks allow, or None if it has not ended."""
-        answer = self.must(wander=seed, max_tokens=max_tokens)
+        answer = self.must(wander=seed, start=start, max_tokens=max_tokens)
         return b"".join(self.vocabulary.tokens[i] for i in answer["ids"][:-1]).decode() if answer["ended"] else None
 
 

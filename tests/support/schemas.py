@@ -179,15 +179,19 @@ def value_near(chance, schema, root, depth=4):
 
 
 def key_orders(value):
-    """The value with its keys in every order, beginning with the one that it has."""
-    if isinstance(value, list):
-        yield from map(list, itertools.product(*map(key_orders, value)))
+    """The value with its keys in every order, beginning with the one that it has. There may be very many."""
+    if isinstance(value, list) and value:
+        yield from ([first, *rest] for first in key_orders(value[0]) for rest in key_orders(value[1:]))
     elif isinstance(value, dict):
         for keys in itertools.permutations(value):
-            for values in itertools.product(*(key_orders(value[key]) for key in keys)):
-                yield dict(zip(keys, values, strict=True))
+            yield from (dict(zip(keys, values, strict=True)) for values in key_orders([value[key] for key in keys]))
     else:
         yield value
+
+
+def without_integral_fractions(value):
+    """An integer is written without a point, so 2.0 is tried as 2."""
+    return json.loads(json.dumps(value), parse_float=lambda t: int(float(t)) if float(t).is_integer() else float(t))
 
 
 def written(chance, value):

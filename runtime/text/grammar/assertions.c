@@ -2,6 +2,8 @@
  * pattern is rebuilt from its end: a lookahead becomes an intersection with the rest. */
 #include "runtime/text/grammar/compiler.h"
 
+enum { MAX_UNROLLED = 1000 };
+
 /* What the rest of the text may be, if no character has come before it and if one has. */
 typedef struct {
     term at_start, later;
@@ -61,6 +63,10 @@ static continuation resolve_loop(resolver *self, term body, continuation next) {
 }
 
 static continuation resolve_repeat(resolver *self, term_node node, continuation next) {
+    if ((node.c == UNBOUNDED ? node.b : node.c) > MAX_UNROLLED) {
+        self->problem = "it repeats an assertion too many times";
+        return next;
+    }
     continuation rest = node.c == UNBOUNDED ? resolve_loop(self, node.a, next) : next;
     for (uint32_t i = node.b; node.c != UNBOUNDED && i < node.c && !self->pool->quota->failure; i++)
         rest = either(self->pool, next, resolve(self, node.a, rest));

@@ -39,10 +39,10 @@ typedef struct {
 
 static uint32_t state_of(draft *self, term pattern) {
     uint32_t state = (uint32_t)self->states.count;
-    if (map_get(&self->numbers, pattern, &state))
+    if (number_map_get(&self->numbers, pattern, &state))
         return state;
     bool accepts = term_at(&self->builder->patterns, pattern).nullable;
-    map_put(&self->builder->quota, &self->numbers, pattern, state);
+    number_map_put(&self->builder->quota, &self->numbers, pattern, state);
     (void)QUOTA_APPEND(&self->builder->quota, self->states,
                        (draft_state){.pattern = pattern, .distance = accepts ? 0 : UNBOUNDED});
     return state;
@@ -180,9 +180,9 @@ static uint32_t add_automaton(grammar_builder *builder, term pattern, spelling s
 bool spell_pattern(grammar_builder *builder, term pattern, uint32_t longest, spelling style, term *spelled) {
     uint64_t key = (uint64_t)style << 32 | pattern;
     uint32_t start;
-    if (!map_get(&builder->automata, key, &start)) {
+    if (!number_map_get(&builder->automata, key, &start)) {
         start = add_automaton(builder, pattern, style);
-        map_put(&builder->quota, &builder->automata, key, start);
+        number_map_put(&builder->quota, &builder->automata, key, start);
     }
     bool has_states = start < NO_STATE && !builder->quota.failure;
     *spelled = has_states ? term_state(&builder->terms, start, longest) : NOTHING;

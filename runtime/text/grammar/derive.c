@@ -2,7 +2,7 @@
 #include "runtime/text/grammar/term.h"
 
 /* Only ambiguity nests a term, as when two alternatives begin with the same recursive value. */
-enum { MAX_DEPTH = 1024 };
+enum { MAX_DEPTH = 512 };
 
 static uint32_t one_less(uint32_t count) {
     return count - (count > 0 && count != UNBOUNDED);
@@ -16,6 +16,8 @@ static void push_unless_nothing(term_pool *pool, term t) {
 static term derive_concat(term_pool *pool, term t, uint32_t symbol, uint32_t *last) {
     size_t mark = term_mark(pool);
     for (term_node pair; (pair = term_at(pool, t)).kind == TERM_CONCAT; t = pair.b) {
+        if (term_at(pool, pair.a).kind == TERM_CONCAT)
+            pair = term_at(pool, term_concat(pool, pair.a, pair.b));
         push_unless_nothing(pool, term_concat(pool, term_derive(pool, pair.a, symbol, last), pair.b));
         if (!term_at(pool, pair.a).nullable)
             return term_any_of(pool, mark);

@@ -3,39 +3,11 @@
 
 #define BEING_READ UINT32_MAX
 
-facet facet_of_types(unsigned types) {
-    count_range any = {0, UNBOUNDED};
-    return (facet){.types = types,
-                   .strings = ANYTHING,
-                   .numbers = ANYTHING,
-                   .characters = any,
-                   .items = any,
-                   .members = any};
-}
-
-term formula_of_facet(schema_compiler *self, facet one) {
-    if (!QUOTA_APPEND(&self->builder->quota, self->facets, one))
-        return NOTHING;
-    return term_make(&self->formulas, (term_node){.kind = TERM_FACET, .a = (uint32_t)self->facets.count - 1});
-}
-
-uint32_t facet_count(const schema_compiler *self, term formula) {
-    term_node node = term_at(&self->formulas, formula);
-    return node.kind == TERM_ALL_OF ? node.b : node.kind == TERM_FACET;
-}
-
-facet facet_at(const schema_compiler *self, term formula, uint32_t index) {
-    if (term_at(&self->formulas, formula).kind == TERM_ALL_OF)
-        formula = term_item(&self->formulas, formula, index);
-    quota_spend(&self->builder->quota, 1);
-    return self->facets.items[term_at(&self->formulas, formula).a];
-}
-
 /* Takes over a schema that was written here, which may be NULL for lack of memory. */
 static term read_derived(schema_compiler *self, json_t *schema) {
     if (json_array_append_new(self->derived, schema) != 0)
         return quota_fail(&self->builder->quota, OUT_OF_MEMORY);
-    return read_schema(self, schema);
+    return schema_formula(self, schema);
 }
 
 /* Asks for the memory of a derived schema about so many values. */
@@ -141,10 +113,10 @@ static term read_reference(schema_compiler *self, const json_t *schema) {
     uint32_t known;
     if (!json_is_object(target) && !json_is_boolean(target))
         refuse_malformed(self, schema, "$ref", "the path of a schema that exists");
-    else if (map_get(&self->read, (uintptr_t)target, &known) && known == BEING_READ)
+    else if (number_map_get(&self->read, (uintptr_t)target, &known) && known == BEING_READ)
         refuse_malformed(self, schema, "$ref", "inside an array or an object if it leads back to itself");
     else
-        return read_schema(self, target);
+        return schema_formula(self, target);
     return ANYTHING;
 }
 
@@ -153,7 +125,7 @@ static term read_reference(schema_compiler *self, const json_t *schema) {
 static term read_list(schema_compiler *self, const json_t *schemas, term (*combine)(term_pool *, size_t)) {
     size_t mark = term_mark(&self->formulas);
     for (size_t i = 0; i < json_array_size(schemas); i++)
-        term_push(&self->formulas, read_schema(self, json_array_get(schemas, i)));
+        term_push(&self->formulas, schema_formula(self, json_array_get(schemas, i)));
     return schemas ? combine(&self->formulas, mark) : ANYTHING;
 }
 
@@ -177,9 +149,10 @@ static void list_overlaps(schema_compiler *self, const json_t *schema, const jso
     term_pool *formulas = &self->formulas;
     quota *limits = &self->builder->quota;
     for (size_t i = 0; i < json_array_size(options) && !limits->failure; i++) {
-        term first = term_and(formulas, context, read_schema(self, json_array_get(options, i)));
+        term first = term_and(formulas, context, schema_formula(self, json_array_get(options, i)));
         for (size_t k = 0; k < i; k++) {
-            overlap pair = {schema, term_and(formulas, first, read_schema(self, json_array_get(options, k)))};
+            overlap pair = {schema,
+                            term_and(formulas, first, schema_formula(self, json_array_get(options, k)))};
             (void)QUOTA_APPEND(limits, self->overlaps, pair);
         }
     }
@@ -192,7 +165,7 @@ static term read_object(schema_compiler *self, const json_t *schema) {
     term_push(formulas, read_reference(self, schema));
     term_push(formulas, read_list(self, array_keyword(self, schema, "allOf"), term_all_of));
     facet own;
-    if (read_keywords(self, schema, &own))
+    if (read_facet(self, schema, &own))
         term_push(formulas, formula_of_facet(self, own));
     term_push(formulas, read_values(self, schema, "enum", true));
     term_push(formulas, read_values(self, schema, "const", false));
@@ -207,20 +180,20 @@ static term read_object(schema_compiler *self, const json_t *schema) {
     return term_and(formulas, others, one_of);
 }
 
-term read_schema(schema_compiler *self, const json_t *schema) {
+term schema_formula(schema_compiler *self, const json_t *schema) {
     enum { STEPS = 200 }; /* for looking up every keyword */
     quota *limits = &self->builder->quota;
     term formula;
     if (!json_is_object(schema))
         return json_is_false(schema) ? NOTHING : ANYTHING;
-    if (map_get(&self->read, (uintptr_t)schema, &formula))
+    if (number_map_get(&self->read, (uintptr_t)schema, &formula))
         return formula == BEING_READ ? ANYTHING : formula;
     if (!quota_spend(limits, STEPS) || self->depth == MAX_SCHEMA_DEPTH)
         return quota_fail(limits, TOO_DEEP);
-    map_put(limits, &self->read, (uintptr_t)schema, BEING_READ);
+    number_map_put(limits, &self->read, (uintptr_t)schema, BEING_READ);
     self->depth++;
     formula = read_object(self, schema);
     self->depth--;
-    map_put(limits, &self->read, (uintptr_t)schema, formula);
+    number_map_put(limits, &self->read, (uintptr_t)schema, formula);
     return formula;
 }

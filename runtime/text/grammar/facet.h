@@ -65,7 +65,10 @@ typedef struct {
 /* ---- facet.c ---- */
 
 /* `schema` may be NULL, for one that is absent. */
-term read_schema(schema_compiler *self, const json_t *schema);
+term schema_formula(schema_compiler *self, const json_t *schema);
+
+/* ---- formula.c ---- */
+
 term formula_of_facet(schema_compiler *self, facet one);
 facet facet_of_types(unsigned types);
 
@@ -73,10 +76,18 @@ facet facet_of_types(unsigned types);
 uint32_t facet_count(const schema_compiler *self, term formula);
 facet facet_at(const schema_compiler *self, term formula, uint32_t index);
 
+/* The pattern of the strings that it allows. */
+term formula_strings(schema_compiler *self, term formula);
+/* Whether an enum or a const applies to all its values. */
+bool formula_lists_values(const schema_compiler *self, term formula);
+/* Bare text that looks like a value of another type that is allowed will be read as one. So it has to be a
+ * valid one, and this rules it out as a string. */
+term formula_without_lookalikes(schema_compiler *self, term formula);
+
 /* ---- keywords.c ---- */
 
 /* Reads the keywords that hold no other schema in place. False if there were none. */
-bool read_keywords(schema_compiler *self, const json_t *schema, facet *into);
+bool read_facet(schema_compiler *self, const json_t *schema, facet *into);
 /* The value of a keyword, or NULL if it is absent or has been refused for being of another kind. */
 const json_t *schema_keyword(schema_compiler *self, const json_t *schema, const char *keyword);
 const json_t *object_keyword(schema_compiler *self, const json_t *schema, const char *keyword);
@@ -98,9 +109,9 @@ typedef enum {
     AS_TAGS, /* only objects, in the syntax of `tags` */
 } value_form;
 
-term compile_value(schema_compiler *self, term formula, value_form form);
+term schema_value(schema_compiler *self, term formula, value_form form);
 /* The formula has no unions. */
-term compile_object(schema_compiler *self, term formula, value_form form);
+term schema_object(schema_compiler *self, term formula, value_form form);
 
 /* Between the brackets, `contents` is never empty. */
 term json_brackets(grammar_builder *builder, const char *brackets, term contents, bool may_be_empty);

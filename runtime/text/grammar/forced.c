@@ -46,23 +46,22 @@ static bool append(guess *self, uint8_t byte) {
 
 /* ---- White space ---- */
 
-/* The white space that last followed this punctuation, before `end`. A comma is spaced as a brace is. */
-static bool find_habit(const guess *self, size_t end, char punctuation, marked_text *habit) {
+/* Sets `*habit` to the white space that last followed this punctuation before `end`, if it has occurred. The
+ * space after a brace is a guide to that after a comma. */
+static void find_habit(const guess *self, size_t end, char punctuation, marked_text *habit) {
     const char *text = self->text;
     for (size_t at = end; at-- > 0;) {
         size_t after = at + 1;
-        if (text[at] != punctuation && !(punctuation == ',' && text[at] == '{'))
+        if (text[at] != punctuation && !(punctuation == ',' && text[at] == '{' && is_space(text[after])))
             continue;
         while (after < end && is_space(text[after]))
             after++;
         /* The quotes tell it from punctuation inside a string. */
-        if (punctuation == ':' ? at == 0 || text[at - 1] != '"' : text[after] != '"')
-            continue;
-        *habit = (marked_text){text + at + 1, NULL, after - at - 1};
-        if (habit->size || text[at] == punctuation)
-            return true;
+        if (punctuation == ':' ? at > 0 && text[at - 1] == '"' : text[after] == '"') {
+            *habit = (marked_text){text + at + 1, NULL, after - at - 1};
+            return;
+        }
     }
-    return false;
 }
 
 /* Completes the white space at the end of the text. False if there is no telling how. */
@@ -77,8 +76,9 @@ static bool append_space(guess *self) {
     bool separates = punctuation == ':' || punctuation == ',';
     if (!separates && !memchr(self->text, '\n', self->size))
         return punctuation != '{' || start > 1;
-    if (separates)
-        find_habit(self, start - 1, punctuation, &habit);
+    find_habit(self, start - 1, ':', &habit);
+    if (punctuation == ',')
+        find_habit(self, start - 1, ',', &habit);
     if (!separates || !marked_starts_with(habit, written))
         return written.size > 0 && written.bytes[written.size - 1] != '\n';
     for (size_t i = written.size; i < habit.size; i++)

@@ -8,7 +8,7 @@
 
 struct sluice_grammar {
     const sluice_text *text;
-    quota quota; /* its memory in use is the pool's */
+    quota quota; /* counts what the terms hold */
     term_pool terms;
     term whole;
     const token_trie *trie;

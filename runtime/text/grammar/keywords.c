@@ -239,7 +239,7 @@ static bool is_bounded(count_range counts) {
     return counts.least > 0 || counts.most != UNBOUNDED;
 }
 
-bool read_keywords(schema_compiler *self, const json_t *schema, facet *into) {
+bool read_facet(schema_compiler *self, const json_t *schema, facet *into) {
     *into = facet_of_types(read_types(self, schema));
     into->source = schema;
     refuse_unsupported(self, schema, into->types);

@@ -71,7 +71,7 @@ matcher *matcher_create(const sluice_grammar *grammar, sluice_error *error) {
     self->row_count = FIRST_ROW;
     self->rows = malloc(MAX_ROWS * sizeof *self->rows);
     self->masks = malloc(masks_size(self->trie));
-    if (self->rows && self->masks && pool_open(&self->terms, &grammar->terms, &self->quota))
+    if (self->rows && self->masks && term_pool_open(&self->terms, &grammar->terms, &self->quota))
         return self;
     matcher_destroy(self);
     return no_memory(error);
@@ -80,7 +80,7 @@ matcher *matcher_create(const sluice_grammar *grammar, sluice_error *error) {
 void matcher_destroy(matcher *self) {
     if (!self)
         return;
-    pool_close(&self->terms);
+    term_pool_close(&self->terms);
     QUOTA_FREE(&self->quota, self->row_numbers);
     free(self->rows);
     free(self->masks);
@@ -98,7 +98,7 @@ static void refresh(matcher *self) {
         self->quota.failure = WITHIN_QUOTA;
         forget_rows(self);
         memset(self->kept, 0, sizeof self->kept);
-        self->state = pool_collect(&self->terms, self->state);
+        self->state = term_pool_collect(&self->terms, self->state);
     }
     self->quota.steps = MAX_STEPS;
 }
@@ -172,10 +172,10 @@ size_t matcher_guess(matcher *self, const int32_t *reply, size_t count, int32_t 
 /* There is room for one more. */
 static uint16_t row_of(matcher *self, term t) {
     uint32_t row = DEAD_ROW;
-    if (t == NOTHING || self->quota.failure || map_get(&self->row_numbers, t, &row))
+    if (t == NOTHING || self->quota.failure || number_map_get(&self->row_numbers, t, &row))
         return (uint16_t)row;
     row = self->row_count++;
-    map_put(&self->quota, &self->row_numbers, t, row);
+    number_map_put(&self->quota, &self->row_numbers, t, row);
     self->row_terms[row] = t;
     memset(self->rows[row], UNKNOWN_ROW, sizeof *self->rows);
     return (uint16_t)row;

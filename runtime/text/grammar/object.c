@@ -31,26 +31,6 @@ static facet object_facet(const object *self, uint32_t index) {
 
 /* ---- Keys, and the schemas of their values ---- */
 
-static term strings_of(schema_compiler *compiler, term formula) {
-    term_pool *patterns = &compiler->builder->patterns;
-    term_node node = term_at(&compiler->formulas, formula);
-    if (formula <= ANYTHING || !quota_spend(patterns->quota, 1))
-        return formula == ANYTHING ? ANYTHING : NOTHING;
-    if (node.kind == TERM_FACET) {
-        facet one = facet_at(compiler, formula, 0);
-        term short_enough = pattern_of_length(compiler->builder, 0, one.characters.most);
-        return one.types & TYPE_STRING ? term_and(patterns, one.strings, short_enough) : NOTHING;
-    }
-    if (compiler->depth == MAX_SCHEMA_DEPTH)
-        return quota_fail(patterns->quota, TOO_DEEP);
-    size_t mark = term_mark(patterns);
-    compiler->depth++;
-    for (uint32_t i = 0; i < node.b; i++)
-        term_push(patterns, strings_of(compiler, term_item(&compiler->formulas, formula, i)));
-    compiler->depth--;
-    return node.kind == TERM_ANY_OF ? term_any_of(patterns, mark) : term_all_of(patterns, mark);
-}
-
 /* For a key, or without one for the keys that match just those patterns whose bit is set. */
 static term value_formula(const object *self, const marked_text *key, uint32_t matched) {
     schema_compiler *compiler = self->compiler;
@@ -63,10 +43,10 @@ static term value_formula(const object *self, const marked_text *key, uint32_t m
             pattern_property rule = compiler->pattern_properties.items[one.first_pattern + k];
             if (key ? !pattern_matches(self->builder, rule.keys, *key) : !(matched & 1))
                 continue;
-            term_push(&compiler->formulas, read_schema(compiler, rule.schema));
+            term_push(&compiler->formulas, schema_formula(compiler, rule.schema));
             is_other = false;
         }
-        term_push(&compiler->formulas, read_schema(compiler, is_other ? one.other_properties : own));
+        term_push(&compiler->formulas, schema_formula(compiler, is_other ? one.other_properties : own));
     }
     return term_all_of(&compiler->formulas, mark);
 }
@@ -77,12 +57,12 @@ static void name_property(object *self, marked_text key, bool is_required) {
     uint32_t place = (uint32_t)self->named.count;
     if (!quota_spend(limits, 4 + key.size / 8))
         return;
-    if (!map_get(&self->places, hash, &place)) {
+    if (!number_map_get(&self->places, hash, &place)) {
         bool is_allowed = pattern_matches(self->builder, self->keys, key);
         property added = {key, .formula = is_allowed ? value_formula(self, &key, 0) : NOTHING};
         if (!QUOTA_APPEND(limits, self->named, added))
             return;
-        map_put(limits, &self->places, hash, place);
+        number_map_put(limits, &self->places, hash, place);
     }
     self->required_count += is_required && !self->named.items[place].is_required;
     self->named.items[place].is_required |= is_required;
@@ -93,7 +73,7 @@ static void gather(object *self) {
     uint32_t count = facet_count(compiler, self->formula);
     for (uint32_t i = 0; i < count; i++) {
         facet one = object_facet(self, i);
-        term keys = strings_of(compiler, read_schema(compiler, one.property_names));
+        term keys = formula_strings(compiler, schema_formula(compiler, one.property_names));
         self->keys = term_and(&self->builder->patterns, self->keys, keys);
         self->counts = common_counts(self->counts, one.members);
     }
@@ -121,7 +101,9 @@ static term member(const object *self, term key, term value) {
 }
 
 static term compile_member_value(const object *self, term formula) {
-    return compile_value(self->compiler, formula, self->is_tagged ? AS_BARE : AS_JSON);
+    return self->is_tagged
+               ? schema_value(self->compiler, formula_without_lookalikes(self->compiler, formula), AS_BARE)
+               : schema_value(self->compiler, formula, AS_JSON);
 }
 
 static spelling key_spelling(const object *self) {
@@ -251,27 +233,19 @@ static remaining all_members(object *self) {
     return all;
 }
 
-static bool lists_values(const schema_compiler *compiler, term formula) {
-    term_node node = term_at(&compiler->formulas, formula);
-    for (uint32_t i = 0; node.kind == TERM_ALL_OF && i < node.b; i++)
-        if (lists_values(compiler, term_item(&compiler->formulas, formula, i)))
-            return true;
-    return node.kind == TERM_FACET && facet_at(compiler, formula, 0).lists_values;
-}
-
 /* Spares the rest of the work where two options of a oneOf differ in a constant. */
 static bool has_impossible_constant(const object *self) {
     schema_compiler *compiler = self->compiler;
     for (size_t i = 0; i < self->named.count; i++) {
         const property *one = &self->named.items[i];
-        if (one->is_required && lists_values(compiler, one->formula) &&
-            compile_value(compiler, one->formula, AS_JSON) == NOTHING)
+        if (one->is_required && formula_lists_values(compiler, one->formula) &&
+            schema_value(compiler, one->formula, AS_JSON) == NOTHING)
             return true;
     }
     return false;
 }
 
-term compile_object(schema_compiler *compiler, term formula, value_form form) {
+term schema_object(schema_compiler *compiler, term formula, value_form form) {
     grammar_builder *builder = compiler->builder;
     object self = {compiler, builder, formula, form == AS_TAGS, .keys = ANYTHING, .counts = {0, UNBOUNDED}};
     gather(&self);

@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 
-enum { FIRST_SLOTS = 256, KNOWN_DERIVATIVES = 2048 };
+enum { FIRST_SLOTS = 256, KNOWN_DERIVATIVES = 2048, INTERN_STEPS = 4 };
 
 static bool has_list(term_node node) {
     return node.kind == TERM_SET || node.kind == TERM_ANY_OF || node.kind == TERM_ALL_OF;
@@ -39,7 +39,7 @@ static bool rebuild_slots(term_pool *pool) {
     if (!QUOTA_RESIZE(pool->quota, pool->slots, wanted))
         return false;
     memset(pool->slots.items, 0, pool->slots.capacity * sizeof(term));
-    for (term t = pool->first; t < pool_end(pool); t++) {
+    for (term t = pool->first; t < term_pool_end(pool); t++) {
         term_node node = term_at(pool, t);
         if (node.kind != TERM_NOTHING)
             *find_slot(pool, node, has_list(node) ? pool->lists.items + node.a : NULL) = t;
@@ -47,9 +47,9 @@ static bool rebuild_slots(term_pool *pool) {
     return true;
 }
 
-term pool_intern(term_pool *pool, term_node node, const uint32_t *list) {
+term term_pool_intern(term_pool *pool, term_node node, const uint32_t *list) {
     quota *limits = pool->quota;
-    if (!quota_spend(limits, 1 + (list ? node.b : 0)) ||
+    if (!quota_spend(limits, INTERN_STEPS + (list ? node.b : 0)) ||
         (2 * pool->nodes.count >= pool->slots.capacity && !rebuild_slots(pool)))
         return NOTHING;
     term *slot = find_slot(pool, node, list);
@@ -63,7 +63,7 @@ term pool_intern(term_pool *pool, term_node node, const uint32_t *list) {
         pool->lists.count += node.b;
     }
     if (QUOTA_APPEND(limits, pool->nodes, node))
-        *slot = pool_end(pool) - 1;
+        *slot = term_pool_end(pool) - 1;
     return *slot;
 }
 
@@ -71,11 +71,11 @@ static void forget_derivatives(term_pool *pool) {
     memset(pool->derivatives.items, 0, pool->derivatives.capacity * sizeof *pool->derivatives.items);
 }
 
-bool pool_open(term_pool *pool, const term_pool *base, quota *limits) {
+bool term_pool_open(term_pool *pool, const term_pool *base, quota *limits) {
     static const term_node constants[] = {[NOTHING] = {.kind = TERM_NOTHING},
                                           [EMPTY] = {.kind = TERM_EMPTY, .nullable = true},
                                           [ANYTHING] = {.kind = TERM_NOT, .nullable = true, .a = NOTHING}};
-    *pool = (term_pool){.quota = limits, .base = base, .first = base ? pool_end(base) : 0};
+    *pool = (term_pool){.quota = limits, .base = base, .first = base ? term_pool_end(base) : 0};
     for (size_t i = 0; !base && i < COUNT_OF(constants); i++)
         if (!QUOTA_APPEND(limits, pool->nodes, constants[i]))
             return false;
@@ -85,7 +85,7 @@ bool pool_open(term_pool *pool, const term_pool *base, quota *limits) {
     return rebuild_slots(pool);
 }
 
-void pool_freeze(term_pool *pool) {
+void term_pool_freeze(term_pool *pool) {
     QUOTA_FREE(pool->quota, pool->slots);
     QUOTA_FREE(pool->quota, pool->stack);
     QUOTA_FREE(pool->quota, pool->derivatives);
@@ -95,10 +95,10 @@ void pool_freeze(term_pool *pool) {
     QUOTA_TRIM(pool->quota, pool->edges);
 }
 
-void pool_close(term_pool *pool) {
+void term_pool_close(term_pool *pool) {
     pool->nodes.count = pool->lists.count = pool->states.count = pool->edges.count = 0;
     if (pool->quota)
-        pool_freeze(pool);
+        term_pool_freeze(pool);
 }
 
 /* ---- Collecting ---- */
@@ -121,7 +121,7 @@ static term *operand(term_pool *pool, term_node *node, uint32_t index) {
 }
 
 /* Operands are older than their terms, so one sweep marks and another moves, and lists stay sorted. */
-term pool_collect(term_pool *pool, term kept) {
+term term_pool_collect(term_pool *pool, term kept) {
     term *moved = memset(pool->slots.items, 0, pool->slots.capacity * sizeof(term)), *part;
     term first = pool->first;
     if (kept >= first)
@@ -144,7 +144,7 @@ term pool_collect(term_pool *pool, term kept) {
             node.a = (uint32_t)pool->lists.count;
             pool->lists.count += node.b;
         }
-        moved[i] = pool_end(pool);
+        moved[i] = term_pool_end(pool);
         pool->nodes.items[pool->nodes.count++] = node;
     }
     kept = kept < first ? kept : moved[kept - first];
@@ -180,9 +180,9 @@ static bool has_text(const pruning *work, term_node node) {
     return node.nullable || (node.kind == TERM_ANY_OF ? any : all);
 }
 
-void pool_prune(term_pool *pool, term first) {
+void term_pool_prune(term_pool *pool, term first) {
     pruning work = {.pool = pool, .first = first};
-    size_t count = pool_end(pool) - first;
+    size_t count = term_pool_end(pool) - first;
     if (!count || !QUOTA_RESIZE(pool->quota, work.has_text, count))
         return;
     memset(work.has_text.items, 0, count);

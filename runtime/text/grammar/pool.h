@@ -5,6 +5,6 @@
 #include "runtime/text/grammar/term.h"
 
 /* The number of this node, which is added if it is new. `list` has its `b` items, or is NULL. */
-term pool_intern(term_pool *pool, term_node node, const uint32_t *list);
+term term_pool_intern(term_pool *pool, term_node node, const uint32_t *list);
 
 #endif

@@ -45,12 +45,12 @@ static term list_characters(grammar_builder *builder, const char *source) {
 term unicode_property(grammar_builder *builder, marked_text name) {
     uint64_t key = hash_bytes(name.bytes, name.size);
     term set = NOTHING;
-    if (name.size > MAX_NAME || map_get(&builder->properties, key, &set) ||
+    if (name.size > MAX_NAME || number_map_get(&builder->properties, key, &set) ||
         !quota_spend(&builder->quota, STEPS))
         return set;
     char source[MAX_NAME + sizeof "\\p{}++"];
     snprintf(source, sizeof source, "\\p{%.*s}++", (int)name.size, name.bytes);
     set = list_characters(builder, source);
-    map_put(&builder->quota, &builder->properties, key, set);
+    number_map_put(&builder->quota, &builder->properties, key, set);
     return set;
 }

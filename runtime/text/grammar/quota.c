@@ -30,7 +30,7 @@ static map_slot *find_slot(const number_map *map, uint64_t key) {
     }
 }
 
-bool map_get(const number_map *map, uint64_t key, uint32_t *value) {
+bool number_map_get(const number_map *map, uint64_t key, uint32_t *value) {
     const map_slot *slot = map->count ? find_slot(map, key) : NULL;
     if (!slot || !slot->is_used)
         return false;
@@ -51,7 +51,7 @@ static bool grow_map(quota *self, number_map *map) {
     return true;
 }
 
-void map_put(quota *self, number_map *map, uint64_t key, uint32_t value) {
+void number_map_put(quota *self, number_map *map, uint64_t key, uint32_t value) {
     if (2 * map->count >= map->capacity && !grow_map(self, map))
         return;
     map_slot *slot = find_slot(map, key);

@@ -63,7 +63,7 @@ typedef struct {
 /* Starts as {0}, and is released with QUOTA_FREE. */
 typedef ARRAY_OF(map_slot) number_map;
 
-bool map_get(const number_map *map, uint64_t key, uint32_t *value);
-void map_put(quota *self, number_map *map, uint64_t key, uint32_t value);
+bool number_map_get(const number_map *map, uint64_t key, uint32_t *value);
+void number_map_put(quota *self, number_map *map, uint64_t key, uint32_t value);
 
 #endif

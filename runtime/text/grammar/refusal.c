@@ -36,9 +36,9 @@ static bool find_path(json_t *from, const json_t *wanted, byte_buffer *path) {
 /* Each place and keyword once, and not without end. */
 static bool deserves_note(schema_compiler *self, const json_t *where, const char *keyword) {
     uint64_t key = hash_seeded(keyword, strlen(keyword), (uintptr_t)where);
-    if (self->noted.count > MAX_NOTES || map_get(&self->noted, key, &(uint32_t){0}))
+    if (self->noted.count > MAX_NOTES || number_map_get(&self->noted, key, &(uint32_t){0}))
         return false;
-    map_put(&self->builder->quota, &self->noted, key, true);
+    number_map_put(&self->builder->quota, &self->noted, key, true);
     if (self->noted.count > MAX_NOTES)
         note(self->builder->monitor, "%s: more keywords are not enforced", self->schema->name);
     return self->noted.count <= MAX_NOTES;

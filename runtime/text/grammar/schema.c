@@ -78,9 +78,9 @@ static term compile_item(schema_compiler *self, term formula, size_t index) {
     for (uint32_t i = 0; i < facet_count(self, formula); i++) {
         facet one = facet_at(self, formula, i);
         const json_t *own = json_array_get(one.first_items, index);
-        term_push(&self->formulas, read_schema(self, own ? own : one.other_items));
+        term_push(&self->formulas, schema_formula(self, own ? own : one.other_items));
     }
-    return compile_value(self, term_all_of(&self->formulas, mark), AS_JSON);
+    return schema_value(self, term_all_of(&self->formulas, mark), AS_JSON);
 }
 
 static term compile_array(schema_compiler *self, term formula) {
@@ -127,7 +127,7 @@ static term compile_facets(schema_compiler *self, term formula, value_form form)
     if (types & TYPE_ARRAY)
         term_push(terms, compile_array(self, formula));
     if (types & TYPE_OBJECT)
-        term_push(terms, compile_object(self, formula, form));
+        term_push(terms, schema_object(self, formula, form));
     return term_any_of(terms, mark);
 }
 
@@ -155,32 +155,32 @@ static term compile_formula(schema_compiler *self, term formula, value_form form
     size_t mark = term_mark(terms);
     for (uint32_t i = 0; i < term_at(formulas, options).b; i++)
         term_push(terms,
-                  compile_value(self, term_and(formulas, others, term_item(formulas, options, i)), form));
+                  schema_value(self, term_and(formulas, others, term_item(formulas, options, i)), form));
     return term_any_of(terms, mark);
 }
 
 /* A formula that is met again while it is being compiled becomes a rule. */
-term compile_value(schema_compiler *self, term formula, value_form form) {
+term schema_value(schema_compiler *self, term formula, value_form form) {
     quota *limits = &self->builder->quota;
     term_pool *terms = &self->builder->terms;
     uint64_t key = (uint64_t)form << 32 | formula;
     term known;
     if (formula == NOTHING || !quota_spend(limits, 1))
         return NOTHING;
-    if (map_get(&self->compiled, key, &known)) {
+    if (number_map_get(&self->compiled, key, &known)) {
         if (known == BEING_COMPILED)
-            map_put(limits, &self->compiled, key, known = term_rule(terms, false));
+            number_map_put(limits, &self->compiled, key, known = term_rule(terms, false));
         return known;
     }
     if (self->depth == MAX_SCHEMA_DEPTH)
         return quota_fail(limits, TOO_DEEP);
-    map_put(limits, &self->compiled, key, BEING_COMPILED);
+    number_map_put(limits, &self->compiled, key, BEING_COMPILED);
     self->depth++;
     term value = compile_formula(self, formula, form);
     self->depth--;
-    if (map_get(&self->compiled, key, &known) && known != BEING_COMPILED)
+    if (number_map_get(&self->compiled, key, &known) && known != BEING_COMPILED)
         term_define(terms, known, value);
-    map_put(limits, &self->compiled, key, value);
+    number_map_put(limits, &self->compiled, key, value);
     return value;
 }
 
@@ -195,16 +195,16 @@ static term compile_root(schema_compiler *self, value_form form) {
     const grammar_schema *schema = self->schema;
     if (schema->root && !json_is_object(schema->root) && !json_is_boolean(schema->root))
         return builder_fail(builder, SLUICE_E_FORMAT, "%s must be a JSON object", schema->name);
-    term first = pool_end(&builder->terms), formula = read_schema(self, schema->root);
+    term first = term_pool_end(&builder->terms), formula = schema_formula(self, schema->root);
     if (schema->only_objects || form == AS_TAGS)
         formula = term_and(&self->formulas, formula, formula_of_facet(self, facet_of_types(TYPE_OBJECT)));
-    term whole = compile_value(self, formula, form);
+    term whole = schema_value(self, formula, form);
     /* Compiling an overlap may read further ones. */
     for (size_t i = 0; i < self->overlaps.count; i++)
-        compile_value(self, self->overlaps.items[i].both, AS_JSON);
-    pool_prune(&builder->terms, first);
+        schema_value(self, self->overlaps.items[i].both, AS_JSON);
+    term_pool_prune(&builder->terms, first);
     for (size_t i = 0; i < self->overlaps.count; i++)
-        if (has_text(builder, compile_value(self, self->overlaps.items[i].both, AS_JSON)))
+        if (has_text(builder, schema_value(self, self->overlaps.items[i].both, AS_JSON)))
             refuse_keyword(self, self->overlaps.items[i].source, "oneOf",
                            "a value could match two of its options, which only anyOf allows");
     if (!has_text(builder, whole))
@@ -220,10 +220,10 @@ static term compile_schema(grammar_builder *builder, const grammar_schema *schem
         return NOTHING;
     schema_compiler self = {.builder = builder, .schema = schema, .tags = tags, .derived = json_array()};
     bool is_ready =
-        self.derived ? pool_open(&self.formulas, NULL, limits) : quota_fail(limits, OUT_OF_MEMORY);
+        self.derived ? term_pool_open(&self.formulas, NULL, limits) : quota_fail(limits, OUT_OF_MEMORY);
     term whole = is_ready ? compile_root(&self, tags ? AS_TAGS : AS_JSON) : NOTHING;
     builder_explain(builder, schema->name);
-    pool_close(&self.formulas);
+    term_pool_close(&self.formulas);
     QUOTA_FREE(limits, self.facets);
     QUOTA_FREE(limits, self.pattern_properties);
     QUOTA_FREE(limits, self.overlaps);

@@ -128,13 +128,13 @@ term spell_set(grammar_builder *builder, term set, spelling style) {
     term_pool *terms = &builder->terms;
     uint64_t key = (uint64_t)style << 32 | set;
     term spelled;
-    if (map_get(&builder->spellings, key, &spelled))
+    if (number_map_get(&builder->spellings, key, &spelled))
         return spelled;
     spelled =
         style == SPELL_JSON ? spell_for_json(builder, set) : spell_in(builder, set, UTF8, COUNT_OF(UTF8));
     if (style == SPELL_FREE)
         spelled = term_concat(terms, term_optional(terms, term_symbol(terms, ADDED_TOKEN_BYTE)), spelled);
-    map_put(&builder->quota, &builder->spellings, key, spelled);
+    number_map_put(&builder->quota, &builder->spellings, key, spelled);
     return spelled;
 }
 

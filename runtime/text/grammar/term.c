@@ -4,7 +4,7 @@
 #include "runtime/text/grammar/pool.h"
 
 term term_make(term_pool *pool, term_node node) {
-    return pool_intern(pool, node, NULL);
+    return term_pool_intern(pool, node, NULL);
 }
 
 void term_push(term_pool *pool, term t) {
@@ -48,12 +48,13 @@ term term_set(term_pool *pool, size_t mark) {
             ends[kept - 1] = ends[i + 1];
         }
     }
-    return pool_intern(pool, (term_node){.kind = TERM_SET, .b = kept}, ends);
+    return term_pool_intern(pool, (term_node){.kind = TERM_SET, .b = kept}, ends);
 }
 
 term term_range(term_pool *pool, uint32_t low, uint32_t high) {
-    return low > high ? NOTHING
-                      : pool_intern(pool, (term_node){.kind = TERM_SET, .b = 2}, (uint32_t[]){low, high + 1});
+    return low > high
+               ? NOTHING
+               : term_pool_intern(pool, (term_node){.kind = TERM_SET, .b = 2}, (uint32_t[]){low, high + 1});
 }
 
 term term_other_symbols(term_pool *pool, term set) {
@@ -179,7 +180,7 @@ static term combine(term_pool *pool, size_t mark, term_kind kind) {
         node.nullable = is_union ? node.nullable || one.nullable : node.nullable && one.nullable;
         node.has_assertion |= one.has_assertion;
     }
-    return node.b == 1 ? operands[0] : pool_intern(pool, node, operands);
+    return node.b == 1 ? operands[0] : term_pool_intern(pool, node, operands);
 }
 
 term term_any_of(term_pool *pool, size_t mark) {
@@ -229,7 +230,7 @@ term term_multiple(term_pool *pool, uint32_t divisor, uint32_t remainder) {
 }
 
 term term_rule(term_pool *pool, bool nullable) {
-    return term_make(pool, (term_node){.kind = TERM_RULE, .nullable = nullable, .b = pool_end(pool)});
+    return term_make(pool, (term_node){.kind = TERM_RULE, .nullable = nullable, .b = term_pool_end(pool)});
 }
 
 void term_define(term_pool *pool, term rule, term body) {

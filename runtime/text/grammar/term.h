@@ -86,16 +86,16 @@ typedef struct term_pool {
 } term_pool;
 
 /* Close it after a failure too. */
-bool pool_open(term_pool *pool, const term_pool *base, quota *quota);
-void pool_close(term_pool *pool);
+bool term_pool_open(term_pool *pool, const term_pool *base, quota *quota);
+void term_pool_close(term_pool *pool);
 /* Keeps only what a base needs. */
-void pool_freeze(term_pool *pool);
+void term_pool_freeze(term_pool *pool);
 /* Drops the terms that `kept` does not use, and returns its new number. The pool has no rules of its own. */
-term pool_collect(term_pool *pool, term kept);
+term term_pool_collect(term_pool *pool, term kept);
 /* Empties the terms from `first` on that hold no text because a rule never ends. */
-void pool_prune(term_pool *pool, term first);
+void term_pool_prune(term_pool *pool, term first);
 
-static inline term pool_end(const term_pool *pool) {
+static inline term term_pool_end(const term_pool *pool) {
     return pool->first + (term)pool->nodes.count;
 }
 

@@ -38,15 +38,16 @@ static size_t shared_nodes(const entry *entries, size_t index) {
     return count;
 }
 
+/* A long token counts as not plain. */
 static uint8_t plain_length(const entry *one) {
     size_t length = 0;
     for (size_t at = 0; at < one->size; length++) {
         uint32_t c = UTF8_INVALID;
         at += one->is_added ? 0 : utf8_decode(one->text + at, one->size - at, &c);
         if (!has_plain(c, c))
-            return UINT8_MAX;
+            return NOT_PLAIN;
     }
-    return (uint8_t)min_u64(length, UINT8_MAX);
+    return (uint8_t)min_u64(length, NOT_PLAIN);
 }
 
 /* Returns the number of entries that the readings make. */
@@ -110,6 +111,14 @@ static void *allocate(size_t count, size_t size, uint64_t *total, allowance *mem
     return items ? items : no_memory(error);
 }
 
+static bool check_size(const token_trie *trie, sluice_error *error) {
+    return (trie->vocabulary < 1 << TRIE_TOKEN_BITS && trie->node_count < 1 << TRIE_NODE_BITS) ||
+           fail(error, SLUICE_E_LIMIT,
+                "a grammar needs a vocabulary of under %d tokens and %d distinct prefixes, and this one is "
+                "larger",
+                1 << TRIE_TOKEN_BITS, 1 << TRIE_NODE_BITS);
+}
+
 static bool build(token_trie *trie, const sluice_text *text, allowance *memory, sluice_error *error) {
     if (!(trie->readings = allocate(trie->vocabulary, 1, &trie->bytes, memory, error)))
         return false;
@@ -123,7 +132,8 @@ static bool build(token_trie *trie, const sluice_text *text, allowance *memory, 
     allowance_give(memory, count * sizeof *entries);
     for (size_t i = 0; i < count; i++)
         trie->node_count += entries[i].size - (uint32_t)shared_nodes(entries, i);
-    bool ok = (trie->nodes = allocate(trie->node_count, sizeof *trie->nodes, &trie->bytes, memory, error)) &&
+    bool ok = check_size(trie, error) &&
+              (trie->nodes = allocate(trie->node_count, sizeof *trie->nodes, &trie->bytes, memory, error)) &&
               (trie->plain_masks = allocate((MAX_PLAIN_RUN + 1) * trie->words, sizeof *trie->plain_masks,
                                             &trie->bytes, memory, error));
     if (ok)

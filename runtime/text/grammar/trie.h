@@ -10,13 +10,14 @@ enum { MAX_TRIE_DEPTH = 1024 }; /* a token of more bytes is never allowed */
 /* The ways in which a grammar may read a token. An added token that is not special has the first two. */
 enum { READ_AS_TEXT = 1, READ_AS_ADDED = 2, READ_AS_STOP = 4 };
 
+enum { TRIE_NODE_BITS = 21, TRIE_TOKEN_BITS = 20, NOT_PLAIN = 31 };
+
 /* Nodes are in the order of a walk, so a subtree follows its root. */
 typedef struct {
-    uint32_t end;   /* of its subtree */
-    uint32_t token; /* the vocabulary's size if none ends here */
-    uint16_t depth;
-    uint8_t byte;
-    uint8_t longest; /* the most characters of a token in the subtree; UINT8_MAX if one is not plain */
+    uint64_t byte : 8, depth : 10;
+    uint64_t longest : 5;             /* the most characters of a token in the subtree, or NOT_PLAIN */
+    uint64_t token : TRIE_TOKEN_BITS; /* the vocabulary's size if none ends here */
+    uint64_t end : TRIE_NODE_BITS;    /* of its subtree */
 } trie_node;
 
 typedef struct token_trie {

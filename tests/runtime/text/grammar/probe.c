@@ -9,6 +9,7 @@
 #include "base/os.h"
 #include "base/random.h"
 #include "base/text_file.h"
+#include "runtime/text/grammar/builder.h"
 #include "runtime/text/grammar/matcher.h"
 #include "runtime/text/text.h"
 
@@ -32,15 +33,30 @@ static void keep_note(void *notes, const char *line) {
     json_array_append_new(notes, json_string(line));
 }
 
+/* Free text up to a marker, and then the document. */
+static sluice_grammar *after_marker(probe *self, const char *marker, const char *schema) {
+    grammar_builder *builder = grammar_builder_new(self->text, NULL, &self->error);
+    if (!builder)
+        return NULL;
+    json_t *root = json_from(schema);
+    grammar_part document = grammar_json(builder, &(grammar_schema){root, .name = "the schema"});
+    json_decref(root);
+    return grammar_finish(builder,
+                          GRAMMAR_SEQUENCE(builder, grammar_text_through(builder, marker, NULL), document),
+                          &self->error);
+}
+
 static json_t *compile(probe *self, const json_t *command) {
-    const json_t *schema = json_object_get(command, "schema");
+    const char *schema = json_string_value(json_object_get(command, "schema"));
+    const char *marker = json_string_value(json_object_get(command, "after"));
+    unsigned flags = json_is_true(json_object_get(command, "lenient")) ? SLUICE_SCHEMA_LENIENT : 0;
     json_t *notes = json_array();
+    sluice_monitor monitor = {.note = keep_note, .context = notes};
     sluice_grammar_free(self->grammar);
     double start = os_seconds();
-    self->grammar = sluice_grammar_from_schema(
-        self->text, json_string_value(schema), json_string_length(schema),
-        json_is_true(json_object_get(command, "lenient")) ? SLUICE_SCHEMA_LENIENT : 0,
-        &(sluice_monitor){.note = keep_note, .context = notes}, &self->error);
+    self->grammar = marker ? after_marker(self, marker, schema)
+                           : sluice_grammar_from_schema(self->text, schema, strlen(schema), flags, &monitor,
+                                                        &self->error);
     return json_pack("{sosfsIsI}", "notes", notes, "seconds", os_seconds() - start, "bytes",
                      (json_int_t)sluice_grammar_bytes(self->grammar), "generation_bytes",
                      (json_int_t)sluice_grammar_generation_bytes(self->grammar));
@@ -116,7 +132,9 @@ static int32_t draw(const probe *self, const uint32_t *mask, random_state *rando
 
 static json_t *wander(probe *self, matcher *reply, const json_t *command) {
     random_state random = {(uint64_t)integer_in(command, "wander")};
-    json_t *ids = json_array();
+    json_t *ids = json_deep_copy(json_object_get(command, "start"));
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        matcher_take(reply, (int32_t)json_integer_value(json_array_get(ids, i)), &self->error);
     bool ended = false;
     while (!ended && (json_int_t)json_array_size(ids) < integer_in(command, "max_tokens")) {
         const uint32_t *mask = matcher_mask(reply, &self->error);
@@ -159,7 +177,8 @@ static json_t *generate(probe *self, const json_t *command) {
     sluice_options options = {.threads = 1, .gpu = "off", .forget_heat = true};
     int32_t *ids = NULL;
     sluice_session *session = NULL;
-    bool ok = (self->model || (self->model = sluice_model_open(self->path, &options, &self->error))) &&
+    bool ok = (self->model || (self->model = sluice_model_open_with_drafts(
+                                   self->path, &options, SLUICE_DRAFT_LOOKUP, &self->error))) &&
               sluice_encode(self->text, json_string_value(prompt), json_string_length(prompt), 0, &ids,
                             &request.prompt_count, &self->error) &&
               (session = sluice_model_session_for(self->model, ids, request.prompt_count, &self->error));
@@ -208,7 +227,7 @@ int main(int count, char **arguments) {
         fprintf(stderr, "%s\n", self.error.message);
         return 1;
     }
-    for (json_t *command; (command = json_loadf(stdin, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL));) {
+    for (json_t *command; (command = json_loadf(stdin, JSON_DISABLE_EOF_CHECK, NULL));) {
         self.error.status = SLUICE_OK;
         json_t *answer = answer_to(&self, command);
         if (self.error.status)

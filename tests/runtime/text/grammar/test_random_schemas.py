@@ -19,17 +19,12 @@ def compiled_schemas(probe, count):
         yield chance, schema, error is None
 
 
-def without_integral_fractions(value):
-    """An integer is written without a point, so 2.0 is tried as 2."""
-    return json.loads(json.dumps(value), parse_float=lambda t: int(float(t)) if float(t).is_integer() else float(t))
-
-
 def test_a_document_is_allowed_just_if_it_is_valid(probe, schema_count):
     verdicts = []
     for chance, schema, is_satisfiable in compiled_schemas(probe, schema_count):
         judge = grammars.validator(schema)
         for _ in range(12):
-            value = without_integral_fractions(schemas.value_near(chance, schema, schema))
+            value = schemas.without_integral_fractions(schemas.value_near(chance, schema, schema))
             verdicts.append(judge.is_valid(value))
             orders = itertools.islice(schemas.key_orders(value), None if verdicts[-1] else 2)
             allowed = is_satisfiable and any(probe.accepts(schemas.written(chance, order)) for order in orders)
