@@ -15,6 +15,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,24 @@ def request(schema: dict[str, Any], **settings: Any) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "value", "schema": schema}}, **settings}
 
 
+def ask(server: Server, body: dict[str, Any]) -> list[dict[str, Any]]:
+    """The choices, however long they take; none for a schema that nothing satisfies."""
+    with server.start(TEXT, body) as connection:
+        connection.sock.settimeout(None)
+        answer = json.loads(connection.getresponse().read())
+    assert "choices" in answer or "no value can satisfy it" in answer["error"]["message"], answer
+    return answer.get("choices", [])
+
+
 def replies(server: Server, temperature: float, max_tokens: int) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """A schema and a choice, without end. Schemas that nothing satisfies are skipped."""
+    """A schema and a choice, without end."""
     settings = {"prompt": PROMPT, "n": CHOICES, "temperature": temperature, "top_k": 0, "top_p": 1}
     for first in itertools.count(step=TOGETHER):
         batch = [schemas.random_schema(random.Random(first + i)) for i in range(TOGETHER)]
         bodies = [request(one, seed=first + i, max_tokens=max_tokens, **settings) for i, one in enumerate(batch)]
-        for schema, (status, text) in zip(batch, server.together(TEXT, bodies), strict=True):
-            assert status == 200 or "no value can satisfy it" in text, text
-            yield from ((schema, choice) for choice in json.loads(text).get("choices", []))
+        with ThreadPoolExecutor(TOGETHER) as pool:
+            answers = list(pool.map(ask, [server] * TOGETHER, bodies))
+        yield from ((schema, choice) for schema, choices in zip(batch, answers, strict=True) for choice in choices)
 
 
 def judge_replies(sluice: Sluice, options: argparse.Namespace) -> None:
@@ -54,6 +64,7 @@ def judge_replies(sluice: Sluice, options: argparse.Namespace) -> None:
             else:
                 counts["INVALID"] += 1
                 print(choice["text"], json.dumps(schema), sep="\n")
+            print(counts.total(), dict(counts), end="\r", file=sys.stderr)
     print(", ".join(f"{counts[verdict]} {verdict}" for verdict in ("valid", "INVALID", "cut off")))
     sys.exit(counts["INVALID"] > 0)
 
@@ -67,7 +78,7 @@ def count_passes(sluice: Sluice, options: argparse.Namespace) -> None:
         json.dump(Order.model_json_schema(), file)
         file.flush()
         flags = ["--schema", file.name, "--temp", 0, "-n", options.max_tokens, "--threads", 1]
-        runs = {mode: sluice("run", options.model, prompt, *flags, "--draft", mode) for mode in ("off", "lookup")}
+        runs = {mode: sluice("run", options.model, "-p", prompt, *flags, "--draft", mode) for mode in ("off", "lookup")}
     assert runs["off"].stdout == runs["lookup"].stdout
     print(runs["off"].stdout)
     for mode, run in runs.items():

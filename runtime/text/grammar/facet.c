@@ -1,6 +1,8 @@
 /* Reading a schema into a formula: references, combinations, and lists of values. */
 #include "runtime/text/grammar/facet.h"
 
+#include "base/hash.h"
+
 #define BEING_READ UINT32_MAX
 
 /* Takes over a schema that was written here, which may be NULL for lack of memory. */
@@ -120,6 +122,18 @@ static term read_reference(schema_compiler *self, const json_t *schema) {
     return ANYTHING;
 }
 
+bool refuse_inner_bases(schema_compiler *self, json_t *value) {
+    bool refers = json_is_string(json_member(value, "$ref"));
+    for (size_t i = 0; i < json_array_size(value); i++)
+        refers |= refuse_inner_bases(self, json_array_get(value, i));
+    for (void *entry = json_object_iter(value); entry; entry = json_object_iter_next(value, entry))
+        refers |= refuse_inner_bases(self, json_object_iter_value(entry));
+    const char *base = json_string_value(json_member(value, "$id"));
+    if (refers && base && *base != '#' && value != self->schema->root)
+        refuse_keyword(self, value, "$id", "references are followed from the root only");
+    return refers;
+}
+
 /* ---- Combinations ---- */
 
 static term read_list(schema_compiler *self, const json_t *schemas, term (*combine)(term_pool *, size_t)) {
@@ -143,6 +157,23 @@ static term read_discriminator(schema_compiler *self, const json_t *schema) {
     if (!json_is_string(name) || !json_member(schema, "oneOf") || !may_derive(self, 1))
         return ANYTHING;
     return read_derived(self, json_pack("{s[O]}", "required", name));
+}
+
+/* As in an enum whose values have titles, which may be too long to compare in pairs. */
+static bool are_distinct_constants(schema_compiler *self, const json_t *options) {
+    number_map seen = {0};
+    for (size_t i = 0; i < json_array_size(options); i++) {
+        const json_t *constant = json_member(json_array_get(options, i), "const");
+        if (json_is_string(constant) || json_is_integer(constant))
+            number_map_put(&self->builder->quota, &seen,
+                           json_is_string(constant)
+                               ? hash_bytes(json_string_value(constant), json_string_length(constant))
+                               : (uint64_t)json_integer_value(constant),
+                           true);
+    }
+    bool are_distinct = seen.count == json_array_size(options);
+    QUOTA_FREE(&self->builder->quota, seen);
+    return are_distinct;
 }
 
 static void list_overlaps(schema_compiler *self, const json_t *schema, const json_t *options, term context) {
@@ -176,7 +207,8 @@ static term read_object(schema_compiler *self, const json_t *schema) {
 
     const json_t *options = array_keyword(self, schema, "oneOf");
     term one_of = read_list(self, options, term_any_of);
-    list_overlaps(self, schema, options, others);
+    if (!are_distinct_constants(self, options))
+        list_overlaps(self, schema, options, others);
     return term_and(formulas, others, one_of);
 }
 

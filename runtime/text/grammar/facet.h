@@ -66,6 +66,8 @@ typedef struct {
 
 /* `schema` may be NULL, for one that is absent. */
 term schema_formula(schema_compiler *self, const json_t *schema);
+/* An $id below the root changes what the references under it mean. True if the value holds a reference. */
+bool refuse_inner_bases(schema_compiler *self, json_t *value);
 
 /* ---- formula.c ---- */
 

@@ -201,6 +201,8 @@ term numbers_compared(grammar_builder *builder, unsigned relation, const json_t 
         (!(relation & EQUAL) && !step_past(bound, relation == LESS ? -1 : 1, &limit)))
         return NOTHING;
     term negative = compare_signed(builder, compare_magnitude, relation | EQUAL, &limit, true);
+    if (!*limit.digits) /* the one way in which libraries write a negative zero */
+        negative = term_or(pool, negative, term_bytes(pool, "0.0", 3));
     term positive = compare_signed(builder, compare_magnitude, relation | EQUAL, &limit, false);
     return term_or(pool, term_concat(pool, term_symbol(pool, '-'), negative), positive);
 }

@@ -195,6 +195,7 @@ static term compile_root(schema_compiler *self, value_form form) {
     const grammar_schema *schema = self->schema;
     if (schema->root && !json_is_object(schema->root) && !json_is_boolean(schema->root))
         return builder_fail(builder, SLUICE_E_FORMAT, "%s must be a JSON object", schema->name);
+    refuse_inner_bases(self, (json_t *)schema->root);
     term first = term_pool_end(&builder->terms), formula = schema_formula(self, schema->root);
     if (schema->only_objects || form == AS_TAGS)
         formula = term_and(&self->formulas, formula, formula_of_facet(self, facet_of_types(TYPE_OBJECT)));

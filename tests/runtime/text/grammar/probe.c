@@ -212,8 +212,8 @@ static sluice_text *open_tokenizer(const char *path, const char *stop_token, slu
                                 .tokenizer_config = marked_trusted(buffer_text(&config))};
         text = text_load(path, &sources, error);
     }
-    if (text)
-        text->model_vocabulary = text->info.vocabulary;
+    if (text) /* a budget in which the trie surely stays */
+        text->model_vocabulary = 2 * text->info.vocabulary;
     buffer_free(&data);
     buffer_free(&config);
     return text;

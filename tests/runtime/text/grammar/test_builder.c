@@ -156,6 +156,13 @@ static void tags_hold_bare_strings_and_other_values_as_json(void **state) {
     /* 3 would be read as a number, and that is too small. */
     assert_true(accepts("<p=s>3\n</p><p=u>7\n</p>") && accepts("<p=s>\n</p><p=u>3 m\n</p>"));
     assert_true(!accepts("<p=s>\n</p><p=u>3\n</p>"));
+    begin();
+    tags = (grammar_tags){GRAMMAR_EMPTY, grammar_literal(builder, "="), GRAMMAR_EMPTY, NULL};
+    finish(json_part("{\"properties\": {\"v\": {\"items\": {\"type\": \"null\"}, \"required\": [\"a\"]}},"
+                     " \"additionalProperties\": false}",
+                     &tags));
+    assert_true(accepts("v=[null]") && accepts("v={\"a\":1}") && accepts("v=a [1]"));
+    assert_true(!accepts("v=[1]") && !accepts("v= {}"));
 }
 
 static void the_first_failure_is_the_one_reported(void **state) {

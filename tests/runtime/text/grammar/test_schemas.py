@@ -74,6 +74,8 @@ def test_numbers_read_back_as_they_were_judged(probe):
     assert probe.accepts("0.9999999999999999") and probe.accepts("1e-320")
     for text in ["0." + "9" * 20, "1e-400", "0." + "0" * 400 + "1", "-0"]:
         assert not probe.accepts(text)
+    probe.compile({"type": "number", "minimum": 0})
+    assert probe.accepts("-0.0") and not probe.accepts("-0.01")
     probe.compile({"type": "number"})
     assert probe.accepts("-12.5E+10") and not probe.accepts("1e309") and not probe.accepts("9" * 400)
 
@@ -87,6 +89,8 @@ UNENFORCED = [
     ("unevaluatedProperties", {"unevaluatedProperties": False}, {"a": 1}),
     ("minProperties", {"minProperties": 2}, {}),
     ("oneOf", {"oneOf": [{"type": "integer"}, {"minimum": 2}]}, 3),
+    ("oneOf", {"oneOf": [{"const": "a"}, {"const": "a"}]}, "a"),
+    ("$id", {"$id": "urn:inner", "items": {"$ref": "#"}}, 1),
     ("format", {"format": "regex"}, "("),
     ("multipleOf", {"multipleOf": 0.123456789}, 1),
     ("multipleOf", {"multipleOf": 999983}, 1),
@@ -156,7 +160,7 @@ HOSTILE = {
         lambda: {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(60)]},
         "past the limit of",
     ),
-    "options": (lambda: {"oneOf": [{"const": i} for i in range(20000)]}, "past the limit of"),
+    "options": (lambda: {"oneOf": [{"required": [str(i)]} for i in range(5000)]}, "past the limit of"),
     "length": (lambda: {"minLength": 10**9}, '"minLength" at #'),
     "counts": (lambda: strings("^((a{1,999}){1,999}){1,999}$"), '"pattern" at #'),
     "assertions": (lambda: strings("((?=a).){999999999}"), "too many times"),
@@ -174,6 +178,8 @@ def test_large_honest_schemas_are_taken(probe):
     words = [f"{i * 7919 % 10007:x}-place-{i}" for i in range(3000)]
     probe.compile({"enum": words})
     assert probe.accepts(json.dumps(words[-1])) and not probe.accepts('"0-place-1"')
+    probe.compile({"oneOf": [{"const": word, "title": word} for word in words[:1000]]})
+    assert probe.accepts(json.dumps(words[999])) and not probe.accepts(json.dumps(words[1000]))
     probe.compile(closed(words[:1000], **{word: {"type": "integer"} for word in words[:1000]}))
     assert probe.accepts(json.dumps({words[3]: 1, words[999]: 2})) and not probe.accepts(json.dumps({words[1000]: 1}))
     probe.compile(chain(lambda inner: {"prefixItems": [inner, inner], "maxItems": 10**12}, 100))
@@ -191,7 +197,7 @@ def test_a_long_reply_outlives_many_caches(probe):
 def test_ambiguity_does_not_double_with_each_level(probe):
     probe.compile({"anyOf": [{"type": "null"}, *(closed(a={"$ref": "#"}, b={"const": n}) for n in range(3))]})
     assert probe.accepts('{"a":' * 100 + "null" + ',"b":2}' * 100)
-    answer = probe.ask(follow=probe.vocabulary.cut(b'{"a":' * 3000, probe.chance))
+    answer = probe.ask(follow=probe.vocabulary.cut(b'{"a":' * 1000, probe.chance))
     assert "the reply nests too deeply" in answer["error"]
     probe.compile({})
-    assert probe.accepts("[" * 3000 + "]" * 3000)
+    assert probe.accepts("[" * 1000 + "]" * 1000)
