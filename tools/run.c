@@ -66,12 +66,13 @@ static bool read_schema(const char *path, const sluice_chat *chat, task *work, s
         return false;
     bool ok = check_no_nul(path, &schema, error);
     const sluice_text *text = text_within(&work->input);
+    const sluice_monitor *notes = cli_monitor(CLI_STEPS);
     if (ok && chat)
-        ok = sluice_reply_grammar(text, chat, &(sluice_reply_rules){.schema = schema.data}, NULL,
+        ok = sluice_reply_grammar(text, chat, &(sluice_reply_rules){.schema = schema.data}, notes,
                                   &work->grammar, error) ||
              fail_in(error, "%s", path);
     else if (ok)
-        ok = (work->grammar = sluice_grammar_from_schema(text, schema.data, schema.size, 0, NULL, error)) ||
+        ok = (work->grammar = sluice_grammar_from_schema(text, schema.data, schema.size, 0, notes, error)) ||
              fail_in(error, "%s", path);
     buffer_free(&schema);
     return ok && allowance_take(&work->input.memory, sluice_grammar_bytes(work->grammar), error);

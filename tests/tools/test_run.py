@@ -112,6 +112,12 @@ def test_with_a_schema_only_the_answer_goes_to_stdout(sluice, tmp_path):
     assert done.stdout == "[1, \n" and "cut short by -n" in done.stderr
 
 
+def test_a_format_that_is_not_enforced_is_noted(sluice, model):
+    for flags in ((), ("--raw",)):
+        done = sluice("run", model, "-p", "hi", "-n", 1, "--schema", "-", *flags, input='{"format": "phone"}')
+        assert '"format"' in done.stderr
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

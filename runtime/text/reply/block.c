@@ -9,6 +9,11 @@ static block_status go_to(call_block *self, block_place place, size_t at) {
     return BLOCK_GOES_ON;
 }
 
+/* Without a marker, or within reasoning, text is less likely to be meant as a call. */
+static bool needs_offer(const call_block *self) {
+    return self->is_bare || self->in_reasoning;
+}
+
 static void begin_call(call_block *self, marked_text name, marked_text id) {
     calls_begin(self->calls, name, id);
     self->has_begun = true;
@@ -63,7 +68,7 @@ static block_status read_head(call_block *self, written_text written) {
     const call_syntax *syntax = self->syntax;
     bool starved;
     markup_cursor cursor = markup_at(written, self->at, &starved);
-    cursor.names = self->needs_offer ? self->tools : NULL;
+    cursor.names = needs_offer(self) ? self->tools : NULL;
     bool in_list = self->in_list || (syntax->is_object && markup_take(&cursor, "["));
     size_t start = cursor.at;
     bool has_head = take_head(self, &cursor);
@@ -161,7 +166,7 @@ static bool take_members(call_block *self, const call_members *found) {
     json_t *arguments = calls_parse(self->calls, found->arguments);
     marked_text name = found->name.bytes ? found->name : implied_name(self, arguments);
     bool ok = json_is_object(arguments) && markup_is_name(name) &&
-              (!self->needs_offer || json_object_getn(self->tools, name.bytes, name.size));
+              (!needs_offer(self) || json_object_getn(self->tools, name.bytes, name.size));
     json_decref(arguments);
     if (!ok || self->is_presumed)
         return ok && marked_equal(name, only_tool(self));

@@ -29,15 +29,15 @@ typedef struct {
     size_t nesting; /* calls that it quotes, and which have not ended */
 } tag_value;
 
-/* Starts from the members up to `needs_offer`, with `rest` and `at` at and after its opening marker. */
+/* Starts from the members up to `in_reasoning`, with `rest` and `at` at and after its opening marker. */
 typedef struct {
     const call_syntax *syntax;
     const json_t *tools; /* by name */
     call_list *calls;
     size_t rest; /* where the text begins that no delivered call accounts for */
     size_t at;
-    bool is_bare;     /* the opening marker was left out */
-    bool needs_offer; /* only a tool that was offered makes a call */
+    bool is_bare; /* the opening marker was left out */
+    bool in_reasoning;
 
     block_place place;
     bool in_list;

@@ -56,7 +56,7 @@ grammar_part call_grammar_arguments(grammar_builder *builder, const call_syntax 
     piece key = first_marker(form->key), end = first_marker(form->end), close = first_marker(syntax->close),
           tail = first_marker(syntax->forms->tail);
     const char *markers[] = {
-        key.text, end.text, close.text, syntax->open, syntax->bare, *tail.text ? tail.text : NULL, NULL};
+        THINK_CLOSE, key.text, end.text, close.text, syntax->open, syntax->bare, *tail.text ? tail.text : NULL, NULL};
     grammar_part padding = *form->padding ? grammar_literal(builder, form->padding) : GRAMMAR_EMPTY;
     grammar_tags tags = {.markers = markers};
     tags.before_key = spell(builder, form->key);

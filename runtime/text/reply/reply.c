@@ -32,7 +32,7 @@ struct sluice_reply {
     reply_state state;
     size_t at;
     prose prose;
-    json_extent answer; /* if the answer is JSON, markers within its strings are text */
+    json_extent answer; /* if the answer is an object or an array, markers within its strings are text */
     call_block block;
     call_list calls;
 };
@@ -61,7 +61,6 @@ static void add_prose(sluice_reply *self, marked_text text, size_t start, size_t
 
 /* ---- Calls ---- */
 
-/* Where no marker opens it, or within reasoning, a block is less likely to be meant as calls. */
 static void open_block(sluice_reply *self, size_t marker_size, bool is_bare) {
     prose_flush(&self->prose);
     self->block = (call_block){self->turn.syntax,
@@ -70,7 +69,7 @@ static void open_block(sluice_reply *self, size_t marker_size, bool is_bare) {
                                .rest = self->at,
                                .at = self->at + (is_bare ? 0 : marker_size),
                                .is_bare = is_bare,
-                               .needs_offer = is_bare || is_reasoning(self)};
+                               .in_reasoning = is_reasoning(self)};
     self->at += marker_size;
     self->state = STATE_CALLS;
 }
@@ -83,7 +82,10 @@ static bool read_calls(sluice_reply *self, written_text written) {
         prose_restart(&self->prose, self->prose.kind, block->rest);
     if (status == BLOCK_WAITS)
         return false;
-    add_prose(self, written.text, block->rest, max_u64(block->at, self->at));
+    size_t end = max_u64(block->at, self->at);
+    if (block->in_reasoning) /* what looked like a call may have run past the reasoning's end */
+        end = min_u64(end, marked_find(marked_slice(written.text, 0, end), block->rest, marked_trusted(THINK_CLOSE)));
+    add_prose(self, written.text, block->rest, end);
     block_free(block);
     self->state = STATE_PROSE;
     return true;
@@ -170,7 +172,7 @@ static void list_markers(const sluice_reply *self, const char *markers[MAX_MARKE
 
 static void read_marker(sluice_reply *self, marked_text text, const char *marker) {
     size_t size = strlen(marker);
-    if (json_extent_in_string(&self->answer))
+    if (self->answer.depth && json_extent_in_string(&self->answer))
         add_prose(self, text, self->at, self->at + size);
     else if (self->turn.has_channels)
         read_channel_marker(self, marker);

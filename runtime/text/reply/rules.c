@@ -239,7 +239,7 @@ static sluice_grammar *build_as_far_as_possible(reply_plan plan, const sluice_te
     plan.follows_all = false;
     grammar = build(plan, text, NULL, error);
     if (grammar)
-        note(monitor, "note: tools that are not strict may be given any arguments, because of this: %s",
+        note(monitor, "tools that are not strict may be given any arguments, because of this: %s",
              cause.message);
     return grammar;
 }

@@ -146,13 +146,14 @@ static mark take_mark(const call_block *self, markup_cursor *cursor, bool is_clo
 static block_status read_mark(call_block *self, written_text written) {
     const tag_form *tags = &self->syntax->tags;
     bool starved;
-    markup_cursor cursor = markup_at(written, self->at, &starved);
+    markup_cursor start = markup_at(written, self->at, &starved), cursor = start;
     bool is_data = must_be_json(self) && json_extent_in_string(&self->extent);
     bool is_closed = !is_data && markup_take(&cursor, tags->end);
     size_t after_value = cursor.at;
     mark found = is_data ? MARK_TEXT : take_mark(self, &cursor, is_closed);
-    if (starved)
-        return BLOCK_WAITS;
+    bool ends_reasoning = self->in_reasoning && !is_data && markup_sees(start, THINK_CLOSE);
+    if (starved || ends_reasoning)
+        return starved ? BLOCK_WAITS : BLOCK_MALFORMED;
     if (found != MARK_ENDS_VALUE) {
         self->value.nesting += (size_t)(found == MARK_OPENS_QUOTED_CALL) - (found == MARK_CLOSES_QUOTED_CALL);
         advance(self, written.text, found == MARK_TEXT ? self->at + 1 : max_u64(cursor.at, self->at + 1));

@@ -240,6 +240,9 @@ static void a_call_counts_within_reasoning(void **state) {
     check(harmony, "<|channel|>analysis<|message|>a<|channel|>commentary to=functions.f<|message|>{}",
           "R[a]T[f {}]");
     /* Talk of calls is none. */
+    check(qwen, "<think>Use <function=f><parameter=s> here.</think>" QWEN_CALL(QWEN_TAG("s", "x")),
+          "R[Use <function=f><parameter=s> here.]T[f {\"s\": \"x\"}]");
+    check(hermes, "<think><tool_call>{\"a\": \"</think>No\nmore", "R[<tool_call>{\"a\": \"]C[No\nmore]");
     check(hermes, "<think>Use <tool_call> tags.</think>No", "R[Use <tool_call> tags.]C[No]");
     check(glm, "<think>Use <tool_call>f</think>No", "R[Use <tool_call>f]C[No]");
     check(hermes, "<think><tool_call>{\"name\": \"g\"}</tool_call></think>No",
@@ -306,6 +309,7 @@ static void markers_may_occur_in_a_value(void **state) {
     /* And in a string of an answer that is JSON. */
     check_stays_text(glm, "{\"a\": \"" GLM_CALL("") "\"}");
     check(glm, "{\"a\": \"b\"}" GLM_CALL(""), "C[{\"a\": \"b\"}]T[f {}]");
+    check(glm, "\"Wait" GLM_CALL(""), "C[\"Wait]T[f {}]");
     check(harmony, "<|channel|>final<|message|>[\"<|end|>\"]<|end|>", "C[[\"<|end|>\"]]");
 }
 

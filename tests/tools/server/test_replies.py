@@ -15,7 +15,7 @@ ASKED = {"messages": user("hi"), "tools": TOOLS, "stop": ["never", "STOP"], "tem
 
 def pieces_of(syntax):
     """A call within the reasoning whose value holds markers, and one that lacks markers. `¦` parts the tokens."""
-    first = syntax.open + syntax.call("save", {"text": f"one¦ two¦ {syntax.close.strip()} </think> STOP¦ three"})
+    first = syntax.open + syntax.call("save", {"text": f"one¦ two¦ {syntax.close.strip()} <think> STOP¦ three"})
     second = syntax.call("save", {"version": "1.10", "count": 2})
     second = re.sub("</parameter>\n|</arg_value>", "", second, count=1)
     opener, closer = syntax.think
@@ -44,7 +44,7 @@ def argument_pieces(chunks, index):
 
 
 def test_every_fault_is_mended(server, family):
-    text = f"one two {SYNTAXES[family].close.strip()} </think> STOP three"
+    text = f"one two {SYNTAXES[family].close.strip()} <think> STOP three"
     expected = [{"text": text}, {"version": "1.10", "count": 2}]
     reply, chunks = server.json(CHAT, ASKED), server.stream(CHAT, ASKED)
     message = reply["choices"][0]["message"]
