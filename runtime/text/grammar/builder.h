@@ -52,6 +52,9 @@ grammar_part grammar_sequence(grammar_builder *builder, const grammar_part *part
 grammar_part grammar_choice(grammar_builder *builder, const grammar_part *parts, size_t count);
 grammar_part grammar_repeat(grammar_builder *builder, grammar_part part, uint32_t least, uint32_t most);
 grammar_part grammar_optional(grammar_builder *builder, grammar_part part);
+/* The texts of a part without markers that do not begin with one of `starts`, white space aside. The list
+ * ends with NULL. A reply fails if it comes to where the part can only go on with such a start. */
+grammar_part grammar_unless(grammar_builder *builder, const char *const *starts, grammar_part part);
 /* What may follow these bytes in the part; GRAMMAR_NOTHING if none of its texts begins with them. */
 grammar_part grammar_after(grammar_builder *builder, grammar_part part, const char *text, size_t size);
 
@@ -80,8 +83,8 @@ typedef struct {
 } grammar_tags;
 
 /* The properties of one valid object, one after another. Keys and strings are bare text, and other values
- * are JSON, or Python's True, False and None. A key that the schema does not name is made of letters, digits
- * and "_-.". */
+ * are JSON, or Python's True, False and None. A key that the schema does not name has no angle brackets or
+ * control characters, and no white space at its ends. */
 grammar_part grammar_tagged(grammar_builder *builder, const grammar_schema *schema, const grammar_tags *tags);
 
 #endif

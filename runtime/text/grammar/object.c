@@ -118,12 +118,13 @@ static void refuse_in_facets(const object *self, const char *keyword, const char
 
 /* A zero byte in a key is more than many parsers take. */
 static term unnamed_keys(const object *self) {
+    static const char in_tag[] = "[^\\0-\\x1f<>\\s\\x85]([^\\0-\\x1f<>]*[^\\0-\\x1f<>\\s\\x85])?";
     term_pool *patterns = &self->builder->patterns;
     size_t mark = term_mark(patterns);
     for (size_t i = 0; i < self->named.count; i++)
         term_push(patterns, pattern_of_text(self->builder, self->named.items[i].key));
     term unnamed = term_not(patterns, term_any_of(patterns, mark));
-    return term_and(patterns, unnamed, regex_whole(self->builder, self->is_tagged ? "[\\w.-]+" : "[^\\0]*"));
+    return term_and(patterns, unnamed, regex_whole(self->builder, self->is_tagged ? in_tag : "[^\\0]*"));
 }
 
 /* A member whose key matches just those of the patterns whose bit is set. */

@@ -55,8 +55,14 @@ grammar_part call_grammar_arguments(grammar_builder *builder, const call_syntax 
     /* Without these, a string cannot be taken to end too early or too late. */
     piece key = first_marker(form->key), end = first_marker(form->end), close = first_marker(syntax->close),
           tail = first_marker(syntax->forms->tail);
-    const char *markers[] = {
-        THINK_CLOSE, key.text, end.text, close.text, syntax->open, syntax->bare, *tail.text ? tail.text : NULL, NULL};
+    const char *markers[] = {THINK_CLOSE,
+                             key.text,
+                             end.text,
+                             close.text,
+                             syntax->open,
+                             syntax->bare,
+                             *tail.text ? tail.text : NULL,
+                             NULL};
     grammar_part padding = *form->padding ? grammar_literal(builder, form->padding) : GRAMMAR_EMPTY;
     grammar_tags tags = {.markers = markers};
     tags.before_key = spell(builder, form->key);

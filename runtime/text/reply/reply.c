@@ -84,7 +84,8 @@ static bool read_calls(sluice_reply *self, written_text written) {
         return false;
     size_t end = max_u64(block->at, self->at);
     if (block->in_reasoning) /* what looked like a call may have run past the reasoning's end */
-        end = min_u64(end, marked_find(marked_slice(written.text, 0, end), block->rest, marked_trusted(THINK_CLOSE)));
+        end = min_u64(
+            end, marked_find(marked_slice(written.text, 0, end), block->rest, marked_trusted(THINK_CLOSE)));
     add_prose(self, written.text, block->rest, end);
     block_free(block);
     self->state = STATE_PROSE;

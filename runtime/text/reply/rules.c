@@ -126,16 +126,21 @@ static json_t *telling_starts(const reply_turn *turn) {
     return starts;
 }
 
-static grammar_part prose_answer(reply_plan *self, const marker_list *markers) {
+/* Prose, or else JSON, that the parser takes for the answer. */
+static grammar_part plain_answer(reply_plan *self) {
+    if (!self->turn->syntax || self->rules->must_call)
+        return json_answer(self);
     json_t *starts = telling_starts(self->turn);
     const char **list = starts ? calloc(json_array_size(starts) + 1, sizeof *list) : NULL;
     self->has_failed |= !list;
     for (size_t i = 0; list && i < json_array_size(starts); i++)
         list[i] = json_string_value(json_array_get(starts, i));
-    grammar_part prose = grammar_text_unless(self->builder, list, markers->of);
+    marker_list markers = markers_in(self, false);
+    grammar_part part = self->schema ? grammar_unless(self->builder, list, json_answer(self))
+                                     : grammar_text_unless(self->builder, list, markers.of);
     free(list);
     json_decref(starts);
-    return prose;
+    return part;
 }
 
 /* Denied its first choice, a small model writes white space for as long as it may. */
@@ -147,16 +152,14 @@ static grammar_part gap(grammar_builder *builder) {
 static grammar_part answer(reply_plan *self) {
     grammar_builder *builder = self->builder;
     const call_syntax *syntax = self->turn->syntax;
-    bool is_free = has_free_answer(self->rules);
-    grammar_part unmarked =
-        syntax && (is_free || syntax->is_unmarked) ? self->calls.after_open : GRAMMAR_NOTHING;
-    grammar_part at_once = GRAMMAR_SEQUENCE(
-        builder, gap(builder), GRAMMAR_CHOICE(builder, json_answer(self), marked_calls(self), unmarked));
-    if (!is_free)
-        return at_once;
-    marker_list markers = markers_in(self, false);
-    grammar_part prose = prose_answer(self, &markers);
-    return GRAMMAR_CHOICE(builder, at_once, prose, GRAMMAR_SEQUENCE(builder, prose, marked_calls(self)));
+    bool may_be_unmarked = syntax && (!self->rules->must_call || syntax->is_unmarked);
+    grammar_part plain = plain_answer(self), marked = marked_calls(self);
+    grammar_part calls =
+        GRAMMAR_CHOICE(builder, marked, may_be_unmarked ? self->calls.after_open : GRAMMAR_NOTHING);
+    if (!has_free_answer(self->rules))
+        return GRAMMAR_SEQUENCE(builder, gap(builder), GRAMMAR_CHOICE(builder, plain, calls));
+    return GRAMMAR_CHOICE(builder, GRAMMAR_SEQUENCE(builder, gap(builder), calls), plain,
+                          GRAMMAR_SEQUENCE(builder, plain, marked));
 }
 
 static grammar_part reply_with_think(reply_plan *self) {

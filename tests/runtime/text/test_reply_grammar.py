@@ -143,6 +143,23 @@ def test_a_schema_and_tools(probe, write):
     assert not probe.accepts(write.answer("No.")) and not probe.accepts(write.call("save", {}))
 
 
+def test_an_open_format_lets_no_call_escape(probe, write):
+    probe.begin(write.template, STRICT, schema="{}")
+    assert probe.accepts(write.answer('{"name": "save", "age": [1]}'))
+    for arguments in (GOOD, *BAD):
+        unmarked = write.call("save", arguments).removeprefix(write.syntax.open)
+        assert probe.accepts(unmarked) == (arguments is GOOD)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "glm"])
+def test_values_in_tags(probe, family):
+    write, either = Writer(family), {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}
+    probe.begin(write.template, [tool("f", {"properties": {"v": either}}, strict=True), tool("g")])
+    assert probe.accepts(write.call("g", {"$filter": 1, "ids[]": [2], "die Größe": "3"}))
+    assert all(probe.accepts(write.call("f", {"v": value})) for value in (10, "5 a"))
+    assert not probe.accepts(write.call("f", {"v": 5})) and not probe.accepts(write.call("f", {" v": 5}))
+
+
 @pytest.mark.parametrize("family", [name for name in SYNTAXES if name not in ("llama", "gpt-oss")])
 def test_a_single_call(probe, family):
     write = Writer(family)
