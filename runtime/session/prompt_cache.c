@@ -77,6 +77,12 @@ static const writer_state *collect(const sluice_model *model) {
     prompt_cache *self = model->prompts;
     const writer_state *state = writer_collect(self->writer);
     self->writer_bytes = state->pending ? state->held_bytes + ENTRY_BUFFER_BYTES : 0;
+    return state;
+}
+
+/* Not while decoding, where a note would land in the middle of a reply. */
+static const writer_state *collect_and_report(const sluice_model *model) {
+    const writer_state *state = collect(model);
     note_failure(model, &state->failure);
     return state;
 }
@@ -104,6 +110,8 @@ void prompt_cache_close(sluice_model *model) {
         return;
     while (prompt_cache_await(model))
         continue;
+    if (self->writer)
+        collect_and_report(model);
     writer_stop(self->writer);
     prompt_folder_close(&self->folder);
     os_mutex_free(model->cache.lock);
@@ -134,7 +142,7 @@ bool sluice_model_use_prompt_cache(sluice_model *model, const char *folder, uint
 sluice_prompt_cache_stats sluice_model_prompt_cache_stats(sluice_model *model) {
     if (!model->prompts)
         return (sluice_prompt_cache_stats){0};
-    const writer_state *state = collect(model);
+    const writer_state *state = collect_and_report(model);
     return (sluice_prompt_cache_stats){model->prompts->restored, state->written, state->pending};
 }
 
@@ -291,7 +299,10 @@ static void settle_damage(sluice_session *session, const holdings *held) {
 void prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count) {
     sluice_model *model = session->model;
     prompt_cache *self = model->prompts;
-    if (!self || session->lost || !pays_to_restore(self, session->kv.length, count - 1) ||
+    if (!self)
+        return;
+    collect_and_report(model);
+    if (session->lost || !pays_to_restore(self, session->kv.length, count - 1) ||
         os_path_kind(self->folder.path) != OS_FOLDER)
         return;
     holdings held = {0};

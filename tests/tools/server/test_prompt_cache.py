@@ -271,7 +271,7 @@ def test_a_retry_does_not_disturb_the_attempt_that_is_still_reading(sluice, slow
 
 
 def test_an_abandoned_pass_makes_way_for_another_prompt(sluice, tmp_path):
-    slow = paced(sluice, tmp_path, 0.002)
+    slow = paced(sluice, tmp_path, 0.004)
     with serving(slow, models.container(sluice, DELTA_NET), "--parallel", 1) as server:
         with server.start(TEXT, {"prompt": ids(0, 1000)}):
             server.wait_for(requests_running=1)
@@ -293,7 +293,7 @@ REPLY = {"prompt": [1, 2, 3], "max_tokens": 600, "temperature": 1, "frequency_pe
 @pytest.mark.parametrize(("family", "seed"), [(FULL, {}), (DELTA_NET, {"seed": 5})])
 def test_a_retry_carries_on_with_the_reply_that_timed_out(sluice, slow, family, seed):
     model, body = models.container(sluice, family), REPLY | seed
-    slow.env["TOKEN_SECONDS"] = "0.002"
+    slow.env["TOKEN_SECONDS"] = "0.004"
     with serving(slow, model, "--draft", "off") as server:
         for _ in range(2):
             written_before_leaving(server, body, 20)
@@ -318,6 +318,7 @@ def test_a_stream_that_was_stopped_gets_another_answer(sluice, slow):
 
 def test_a_retry_catches_up_with_the_attempt_that_is_still_writing(sluice, slow):
     body = REPLY | {"seed": 5}
+    slow.env["TOKEN_SECONDS"] = "0.003"
     with serving(slow, models.container(sluice, DELTA_NET), "--draft", "off") as server:
         with server.start(TEXT, body) as first:
             wait_until(lambda: server.json("/status")["tokens"] > 100)
