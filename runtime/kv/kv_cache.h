@@ -93,5 +93,8 @@ bool kv_drop_rollback(kv_sequence *sequence);
 /* Whether a window page is one that the sequence should keep, at its present length and checkpoints. */
 bool kv_keeps_window_page(const kv_sequence *sequence, uint32_t page);
 void kv_release_unused_windows(kv_sequence *sequence);
+/* For one that is about to skip ahead: releases a last window page that is not full, and so never will be,
+ * with the checkpoints in it. */
+void kv_drop_unfinished_window(kv_sequence *sequence);
 
 #endif

@@ -68,6 +68,16 @@ bool kv_drop_checkpoint(kv_sequence *sequence) {
     return true;
 }
 
+void kv_drop_unfinished_window(kv_sequence *sequence) {
+    uint32_t page = sequence->length / KV_PAGE;
+    if (!sequence->cache->layout->window || sequence->length % KV_PAGE == 0)
+        return;
+    kv_block_release(sequence->cache, &sequence->pages[KV_WINDOW_PAGE][page]);
+    for (kv_checkpoint *c = sequence->checkpoints; c < sequence->checkpoints + MAX_CHECKPOINTS; c++)
+        if (c->length > page * KV_PAGE)
+            drop(sequence, c);
+}
+
 /* ---- Cutting ---- */
 
 static bool has_window_at(const kv_sequence *sequence, uint32_t length) {

@@ -122,7 +122,7 @@ static bool read_bytes(entry_reader *in, void *data, uint64_t size, sluice_error
 
 static bool read_tokens(entry_reader *in, const prompt_keys *keys, uint32_t count, uint32_t *common,
                         sluice_error *error) {
-    int32_t ids[16 * KV_PAGE];
+    int32_t ids[16 * KV_PAGE] = {0};
     *common = 0;
     for (uint32_t start = 0; start < count; start += COUNT_OF(ids)) {
         uint32_t end = (uint32_t)min_u64(start + COUNT_OF(ids), count);

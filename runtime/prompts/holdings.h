@@ -17,7 +17,8 @@ typedef struct {
     held_page *pages[KV_PAGE_KINDS];
     uint32_t *states; /* the lengths that have one, in order; 0 for one that could not be read */
     size_t state_count, state_capacity;
-    sluice_error damage; /* of an entry that was dropped, or SLUICE_OK */
+    const sluice_monitor *monitor; /* for restoring; NULL at first */
+    sluice_error damage;           /* of an entry that was dropped, or SLUICE_OK */
 } holdings;
 
 /* Lists the folder, which must exist. Borrows `ids`. Free it even after a failure. */

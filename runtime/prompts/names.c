@@ -9,7 +9,8 @@
 #include "base/hash.h"
 
 #define SUFFIX ".kv"
-enum { TOKENS_PER_DIGIT = 8 };
+#define HEX_DIGITS "0123456789abcdef"
+enum { TOKENS_PER_DIGIT = 8, KEY_DIGITS = 16 };
 
 static const char KIND_LETTERS[] = {[KV_FULL_PAGE] = 'p', [KV_WINDOW_PAGE] = 'w', [KV_STATE] = 's'};
 
@@ -37,15 +38,29 @@ entry entry_of(const prompt_keys *keys, kv_block_kind kind, uint32_t end) {
     uint32_t page = page_ending(end), digits = 0;
     char sketch[KV_PAGE / TOKENS_PER_DIGIT + 1] = "";
     for (uint32_t at = page * KV_PAGE + TOKENS_PER_DIGIT; at <= end; at += TOKENS_PER_DIGIT)
-        sketch[digits++] = "0123456789abcdef"[key_at(keys, at) % 16];
+        sketch[digits++] = HEX_DIGITS[key_at(keys, at) % 16];
     entry made = {.kind = kind, .end = end};
     snprintf(made.name.text, sizeof made.name.text, "%c%" PRIu32 "-%016" PRIx64 "-%s-%016" PRIx64 SUFFIX,
              KIND_LETTERS[kind], end, keys->parents[page], sketch, key_at(keys, end));
     return made;
 }
 
+/* The caller's folder may hold files of its own. */
+static bool begins_like_entry(const char *name) {
+    if (name[0] < 'a' || name[0] > 'z')
+        return false;
+    size_t digits = strspn(name + 1, "0123456789");
+    const char *rest = name + 1 + digits;
+    return digits && *rest == '-' && strspn(rest + 1, HEX_DIGITS) == KEY_DIGITS &&
+           rest[1 + KEY_DIGITS] == '-';
+}
+
 bool is_entry_name(const char *name) {
-    return string_ends_with(name, SUFFIX) && strlen(name) < sizeof(entry_name);
+    return begins_like_entry(name) && string_ends_with(name, SUFFIX) && strlen(name) < sizeof(entry_name);
+}
+
+bool is_entry_draft_name(const char *name) {
+    return begins_like_entry(name) && string_ends_with(name, SUFFIX ".partial");
 }
 
 static uint32_t common_length(const char *a, const char *b) {
@@ -61,7 +76,7 @@ bool entry_name_matches(const prompt_keys *keys, const char *name, entry_match *
         return false;
     char *rest;
     uint64_t end = strtoull(name + 1, &rest, 10);
-    if (*rest != '-' || end == 0 || end > (uint64_t)kv_pages_for(keys->length) * KV_PAGE ||
+    if (end == 0 || end > (uint64_t)kv_pages_for(keys->length) * KV_PAGE ||
         strtoull(rest + 1, NULL, 16) != keys->parents[page_ending((uint32_t)end)])
         return false;
 

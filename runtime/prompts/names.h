@@ -42,6 +42,7 @@ static inline uint32_t page_ending(uint32_t end) {
 entry entry_of(const prompt_keys *keys, kv_block_kind kind, uint32_t end);
 /* Whether the cache may count and remove a file of that name, which may be of another version. */
 bool is_entry_name(const char *name);
+bool is_entry_draft_name(const char *name);
 
 typedef struct {
     entry found;

@@ -73,8 +73,10 @@ static bool read_block(holdings *held, const entry *source, uint32_t needed, kv_
                fail(&problem, SLUICE_E_DAMAGED, "%s holds other tokens than it should", os_file_path(file)));
     if (ok)
         drive_note(held->folder, DRIVE_READ, os_file_size(file), os_seconds() - start);
+    /* One that cannot be opened may be sound, with the process out of handles. */
+    bool is_unsound = !ok && file && problem.status != SLUICE_E_MEMORY;
     os_close(file);
-    if (!ok && problem.status != SLUICE_E_NOT_FOUND && problem.status != SLUICE_E_MEMORY) {
+    if (is_unsound) {
         held->damage = problem;
         folder_remove(held->folder, source->name.text, NULL);
     }
@@ -105,7 +107,9 @@ static bool read_pages(holdings *held, kv_sequence *sequence, kv_block_kind kind
     for (uint32_t page = span.first; page < span.end; page++) {
         held_page *source = &held->pages[kind][page];
         kv_block **block = &sequence->pages[kind][page];
-        if (!renew(sequence->cache, block, kind, error))
+        uint32_t done = kind == KV_FULL_PAGE ? page * KV_PAGE : 0;
+        if (!report_progress(held->monitor, "reading the prompt cache", done, sequence->length, error) ||
+            !renew(sequence->cache, block, kind, error))
             return false;
         if (!read_block(held, &source->best, needed_of(page, sequence->length), *block, error)) {
             source->usable = 0;
@@ -120,6 +124,8 @@ bool holdings_restore(holdings *held, kv_sequence *sequence, uint32_t length, sl
     bool ok = kv_sequence_open(&longer, sequence->cache, error);
     if (ok) {
         kv_fork(&longer, sequence, sequence->length);
+        if (sequence->length / KV_PAGE < kv_first_page(layout_of(held), KV_WINDOW_PAGE, length))
+            kv_drop_unfinished_window(&longer);
         longer.length = length;
         ok = read_state(held, &longer, error) &&
              read_pages(held, &longer, KV_WINDOW_PAGE, sequence->length, error) &&

@@ -32,7 +32,7 @@ static bool examine(const folder_space *space, const char *name, victim *found) 
 static bool measure(void *context, const char *name, sluice_error *error) {
     folder_space *space = context;
     victim found;
-    if (string_ends_with(name, ".kv.partial"))
+    if (is_entry_draft_name(name))
         return folder_remove(space->folder, name, error);
     if (examine(space, name, &found)) {
         space->bytes += found.bytes;

@@ -106,9 +106,10 @@ const writer_state *writer_collect(snapshot_writer *self) {
     return state;
 }
 
-void writer_wait(snapshot_writer *self) {
+void writer_wait(snapshot_writer *self, uint64_t timeout_ns) {
     os_mutex_lock(self->lock);
-    while (self->unstored && self->unstored == self->oldest)
-        os_condition_wait(self->changed, self->lock, OS_FOREVER);
+    while (self->unstored && self->unstored == self->oldest &&
+           os_condition_wait(self->changed, self->lock, timeout_ns))
+        continue;
     os_mutex_unlock(self->lock);
 }

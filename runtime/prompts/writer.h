@@ -23,7 +23,7 @@ typedef struct {
 
 /* Frees the snapshots that are stored. The state is valid until the next call. */
 const writer_state *writer_collect(snapshot_writer *self);
-/* Until the oldest that is pending has been stored. */
-void writer_wait(snapshot_writer *self);
+/* Until the oldest that is pending has been stored, or for about so long, which may be OS_FOREVER. */
+void writer_wait(snapshot_writer *self, uint64_t timeout_ns);
 
 #endif

@@ -214,8 +214,10 @@ void session_mark_messages(sluice_session *session, const int32_t *ids, uint32_t
 /* Waits for what is being written. */
 void prompt_cache_close(sluice_model *model);
 
-/* For a session that holds a prefix of the prompt: gives it a longer one, if the disk has that. */
-void prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count);
+/* For a session that holds a prefix of the prompt: gives it a longer one, if the disk has that. It fails only
+ * if `monitor` cancels. */
+bool prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count,
+                          const sluice_monitor *monitor, sluice_error *error);
 
 /* For each pass of prompts, and then for each of its feeds. */
 void prompt_cache_time_pass(sluice_model *model, uint32_t rows, double seconds);

@@ -14,6 +14,8 @@
 #define LEAST_PROMPT_SECONDS 0.25
 /* Of the passes measured so far, the share that still counts after one more. */
 #define PASS_MEMORY 0.75
+/* A longer wait at the end is explained. */
+#define SILENT_NS ((uint64_t)1000 * 1000 * 1000)
 
 struct prompt_cache {
     prompt_folder folder;
@@ -46,8 +48,8 @@ static bool hash_file_of(os_function code, uint64_t *hash, sluice_error *error) 
 
 /* Any new build may round differently, and so may a new C library's exponentials and sines. */
 static bool hash_program(uint64_t *hash, sluice_error *error) {
-    return hash_file_of((os_function)hash_program, hash, error) &&
-           hash_file_of((os_function)expf, hash, error);
+    hash_file_of((os_function)expf, hash, NULL); /* which on macOS has no file */
+    return hash_file_of((os_function)hash_program, hash, error);
 }
 
 static uint64_t identity_of(const sluice_model *model) {
@@ -99,19 +101,31 @@ uint64_t prompt_cache_bytes(const sluice_model *model) {
 bool prompt_cache_await(sluice_model *model) {
     if (!prompt_cache_bytes(model))
         return false;
-    writer_wait(model->prompts->writer);
+    writer_wait(model->prompts->writer, OS_FOREVER);
     collect(model);
     return true;
+}
+
+static void finish_writing(sluice_model *model) {
+    for (uint64_t start = os_now_ns(), waited = 0; prompt_cache_bytes(model) && waited < SILENT_NS;
+         waited = os_now_ns() - start) {
+        writer_wait(model->prompts->writer, SILENT_NS - waited);
+        collect(model);
+    }
+    if (prompt_cache_bytes(model))
+        note(&model->monitor,
+             "waiting for the prompt cache to be written; it is safe to end the program, with Ctrl-C twice");
+    while (prompt_cache_await(model))
+        continue;
+    collect_and_report(model);
 }
 
 void prompt_cache_close(sluice_model *model) {
     prompt_cache *self = model->prompts;
     if (!self)
         return;
-    while (prompt_cache_await(model))
-        continue;
     if (self->writer)
-        collect_and_report(model);
+        finish_writing(model);
     writer_stop(self->writer);
     prompt_folder_close(&self->folder);
     os_mutex_free(model->cache.lock);
@@ -255,17 +269,17 @@ void prompt_cache_store(sluice_session *session) {
 
 /* ---- Restoring ---- */
 
-static bool restore_to(sluice_session *session, holdings *held, uint32_t length) {
+static bool restore_to(sluice_session *session, holdings *held, uint32_t length, sluice_error *error) {
     sluice_model *model = session->model;
     uint32_t from = session->kv.length;
     memory_demand demand = new_session_demand(&model->pipeline);
     demand.blocks = blocks_between(&model->program->layout, from, length);
     if (kv_checkpoint_count(&session->kv) >= checkpoint_limit(model))
         kv_drop_checkpoint(&session->kv);
-    if (!memory_make_room(session, demand, NULL) || !memory_hold(model, demand, NULL) ||
-        !holdings_restore(held, &session->kv, length, NULL))
+    if (!memory_make_room(session, demand, error) || !memory_hold(model, demand, error) ||
+        !holdings_restore(held, &session->kv, length, error))
         return false;
-    memcpy(session->ids, held->keys.ids, length * sizeof *session->ids);
+    memmove(session->ids, held->keys.ids, length * sizeof *session->ids);
     session_drop_logits(session);
     session_note_routing(session, from);
     session->prompt_length = session->stored = length;
@@ -274,12 +288,12 @@ static bool restore_to(sluice_session *session, holdings *held, uint32_t length)
 }
 
 /* Each entry that cannot be read leaves a shorter prefix to try. */
-static bool restore_longest(sluice_session *session, holdings *held) {
+static bool restore_longest(sluice_session *session, holdings *held, sluice_error *error) {
     uint32_t from = session->kv.length;
     for (uint32_t length, tried = UINT32_MAX; (length = holdings_reach(held, from)) < tried; tried = length) {
         if (!pays_to_restore(session->model->prompts, from, length))
             break;
-        if (restore_to(session, held, length))
+        if (restore_to(session, held, length, error))
             return true;
     }
     return false;
@@ -296,25 +310,28 @@ static void settle_damage(sluice_session *session, const holdings *held) {
     holdings_drop_past(held, session->kv.length);
 }
 
-void prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count) {
+bool prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t count,
+                          const sluice_monitor *monitor, sluice_error *error) {
     sluice_model *model = session->model;
     prompt_cache *self = model->prompts;
     if (!self)
-        return;
+        return true;
     collect_and_report(model);
     if (session->lost || !pays_to_restore(self, session->kv.length, count - 1) ||
         os_path_kind(self->folder.path) != OS_FOLDER)
-        return;
+        return true;
     holdings held = {0};
-    sluice_error problem;
+    sluice_error problem = {0};
     if (!os_make_private_folder(self->folder.path, &problem) ||
         !holdings_find(&held, &self->folder, identity_of(model), ids, count, &problem)) {
         note_failure(model, &problem);
     } else {
-        bool is_restored = restore_longest(session, &held);
+        held.monitor = monitor;
+        bool is_restored = restore_longest(session, &held, &problem);
         settle_damage(session, &held);
         if (is_restored)
             submit(session, session->kv.length, false);
     }
     holdings_free(&held);
+    return problem.status != SLUICE_E_CANCELLED || fail(error, problem.status, "%s", problem.message);
 }

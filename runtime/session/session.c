@@ -227,7 +227,8 @@ static uint32_t checkpoint_for_opening(const sluice_session *session, uint32_t o
     return is_worth_a_pass ? length : 0;
 }
 
-bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t count, sluice_error *error) {
+static bool rewind_for(sluice_session *session, const int32_t *ids, size_t count,
+                       const sluice_monitor *monitor, sluice_error *error) {
     if (!check_main_session(session, error) || !check_ids(session, 0, ids, count, error))
         return false;
     if (count == session_length(session) && !session_fetch_logits(session))
@@ -238,15 +239,20 @@ bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t c
     rewind_to(session, common);
     session->prompt_end = (uint32_t)count;
     session_pin_turns(session, ids, (uint32_t)count);
-    prompt_cache_restore(session, ids, (uint32_t)count);
+    if (!prompt_cache_restore(session, ids, (uint32_t)count, monitor, error))
+        return false;
     session_mark_messages(session, ids, (uint32_t)count);
     session->pass_end = checkpoint_for_opening(session, opening);
     return true;
 }
 
+bool sluice_session_rewind(sluice_session *session, const int32_t *ids, size_t count, sluice_error *error) {
+    return rewind_for(session, ids, count, NULL, error);
+}
+
 bool sluice_session_prefill(sluice_session *session, const int32_t *ids, size_t count, size_t *reused,
                             const sluice_monitor *monitor, sluice_error *error) {
-    if (!sluice_session_rewind(session, ids, count, error))
+    if (!rewind_for(session, ids, count, monitor, error))
         return false;
     uint32_t kept = session_length(session);
     if (reused)

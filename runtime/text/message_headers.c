@@ -48,7 +48,7 @@ static size_t common_prefix(id_list a, id_list b) {
 
 static message_header last_of(const int32_t *ids, size_t count, size_t kept) {
     message_header header = {.count = (uint32_t)min_u64(kept, MAX_HEADER_TOKENS)};
-    if (header.count)
+    if (ids)
         memcpy(header.ids, ids + count - header.count, header.count * sizeof *ids);
     return header;
 }

@@ -39,10 +39,11 @@ def ask(url: str, body: Json) -> Json:
 
 
 @contextlib.contextmanager
-def server(args: argparse.Namespace) -> Iterator[str]:
+def launched(args: argparse.Namespace, prompt_cache: str, environment: dict[str, str] | None = None) -> Iterator[str]:
+    """The address of a new server."""
     command = [args.sluice, "serve", str(args.slab), "--port", "0", "--gpu", "off", "--no-heat", "--draft", "off"]
-    command += ["--prompt-cache", "0"]
-    with subprocess.Popen([*command, *args.flags], stderr=subprocess.PIPE, encoding="utf-8") as process:
+    command += ["--prompt-cache", prompt_cache, *args.flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=environment) as process:
         try:
             assert process.stderr
             log = ""
@@ -50,10 +51,16 @@ def server(args: argparse.Namespace) -> Iterator[str]:
                 if not (line := process.stderr.readline()):
                     raise SystemExit(log)
                 log += line
-            ask(address[0], request(1 << 20, 64, 16))
             yield address[0]
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def server(args: argparse.Namespace) -> Iterator[str]:
+    with launched(args, "0") as url:
+        ask(url, request(1 << 20, 64, 16))
+        yield url
 
 
 def total_rate(args: argparse.Namespace, clients: int) -> tuple[float, list[Json]]:

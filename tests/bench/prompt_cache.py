@@ -13,16 +13,15 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import statistics
-import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from concurrent_requests import launched
 
 HERE = Path(__file__).resolve().parent
 QUESTIONS = ("What is this text about?", "Name one thing that it describes.")
@@ -43,22 +42,8 @@ def post(url: str, body: Json) -> Any:
     return direct.open(url, json.dumps(body).encode())
 
 
-@contextlib.contextmanager
-def server(args: argparse.Namespace, cache: Path, size: str) -> Iterator[str]:
-    command = [args.sluice, "serve", str(args.slab), "--port", "0", "--gpu", "off", "--no-heat", "--draft", "off"]
-    command += ["--prompt-cache", size, *args.flags]
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=environment) as process:
-        try:
-            assert process.stderr
-            log = ""
-            while not (address := re.search(r"http://\S+(?=\n)", log)):
-                if not (line := process.stderr.readline()):
-                    raise SystemExit(log)
-                log += line
-            yield address[0]
-        finally:
-            process.terminate()
+def server(args: argparse.Namespace, cache: Path, size: str) -> contextlib.AbstractContextManager[str]:
+    return launched(args, size, os.environ | {"XDG_CACHE_HOME": str(cache)})
 
 
 def system_prompt(args: argparse.Namespace, cache: Path) -> str:

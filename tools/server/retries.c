@@ -11,6 +11,8 @@
 
 /* Of all attempts together, which makes them one of the program's small buffers. */
 enum { MAX_ATTEMPT_TOKENS = 1 << 16 };
+/* Clients retry within a minute or so. Whoever asks later wants a reply of their own. */
+#define ATTEMPT_SECONDS 300
 
 /* A body can give another prompt later, since a template may print the date. */
 uint64_t retries_key(const choice *reply) {
@@ -32,8 +34,10 @@ static bool samples_alike(const lane *self, uint64_t seed) {
 
 static void forget(worker *self, size_t index) {
     free(self->attempts[index].ids);
-    memmove(self->attempts + index, self->attempts + index + 1,
-            (--self->attempt_count - index) * sizeof *self->attempts);
+    self->attempt_count--;
+    for (size_t i = index; i < self->attempt_count; i++)
+        self->attempts[i] = self->attempts[i + 1];
+    self->attempts[self->attempt_count] = (attempt){0};
 }
 
 static size_t tokens_kept(const worker *self) {
@@ -54,7 +58,8 @@ void retries_keep(worker *self, const lane *left) {
     while (self->attempt_count == MAX_ATTEMPTS || tokens_kept(self) + count > MAX_ATTEMPT_TOKENS)
         forget(self, 0);
     self->attempts[self->attempt_count++] = (attempt){
-        left->key, left->seed, memcpy(ids, reply, count * sizeof *ids), count, lane_writing_seconds(left)};
+        left->key,   left->seed, memcpy(ids, reply, count * sizeof *ids), count, lane_writing_seconds(left),
+        os_seconds()};
 }
 
 void retries_forget_all(worker *self) {
@@ -100,6 +105,8 @@ static void copy_running(const worker *self, lane *retry) {
 }
 
 void retries_pick_up(worker *self) {
+    while (self->attempt_count && os_seconds() - self->attempts->left_at > ATTEMPT_SECONDS)
+        forget(self, 0);
     for (task *work = self->tasks; work; work = work->next) {
         bool may_pick_up = !work->has_started && can_resume(work->lanes) && task_is_wanted(work);
         for (lane *one = work->lanes; may_pick_up && one < work->lanes + work->lane_count; one++) {

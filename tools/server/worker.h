@@ -69,7 +69,7 @@ typedef struct {
     uint64_t key, seed;
     int32_t *ids;
     size_t count;
-    double seconds;
+    double seconds, left_at;
 } attempt;
 
 enum { MAX_ATTEMPTS = 32 };

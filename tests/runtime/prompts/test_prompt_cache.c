@@ -22,7 +22,7 @@ static const char *parent, *folder;
 static double token_seconds, file_seconds;
 static uint32_t note_count;
 static char last_note[sizeof error.message];
-static _Atomic bool drive_is_full, drive_hangs;
+static _Atomic bool drive_is_full, drive_hangs, cannot_open;
 
 WRAPPER(void, prompt_cache_time_pass, sluice_model *model, uint32_t rows, double seconds) {
     (void)seconds;
@@ -48,6 +48,14 @@ WRAPPER(bool, os_free_space, const char *path, uint64_t *bytes, sluice_error *pr
     return true;
 }
 
+WRAPPER(os_file *, folder_open_file, const prompt_folder *place, const char *name, os_open_mode mode,
+        sluice_error *problem) {
+    if (!cannot_open)
+        return __real_folder_open_file(place, name, mode, problem);
+    error_set(problem, SLUICE_E_IO, "too many open files");
+    return NULL;
+}
+
 /* Flushing would take most of the time. */
 WRAPPER(bool, os_sync, os_file *file, sluice_error *problem) {
     (void)file, (void)problem;
@@ -56,7 +64,11 @@ WRAPPER(bool, os_sync, os_file *file, sluice_error *problem) {
 
 static void keep_note(void *context, const char *line) {
     (void)context;
+    bool is_only_slow = strstr(line, "waiting") && !drive_hangs; /* on a busy machine */
+    if (is_only_slow)
+        return;
     note_count++;
+    drive_hangs = false;
     snprintf(last_note, sizeof last_note, "%s", line);
 }
 
@@ -70,7 +82,7 @@ static int use_new_folder(void **state) {
     folder = scratch_path(name);
     token_seconds = 0.05;
     file_seconds = note_count = 0;
-    drive_is_full = drive_hangs = false;
+    drive_is_full = drive_hangs = cannot_open = false;
     return 0;
 }
 
@@ -223,6 +235,43 @@ static void a_session_keeps_what_it_has_and_reads_the_rest(void **state) {
         assert_like_fresh(session, references[kind], 0);
         stop(session);
     }
+}
+
+/* Its last page of the window is then too old to be read, and must not pass for whole. */
+static void a_page_that_a_restore_leaves_unfinished_is_let_go(void **state) {
+    (void)state;
+    const uint32_t kinds[] = {WINDOWED, ONLY_WINDOWS, HYBRID};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        sluice_session *session = start(kinds[i]);
+        prefill(session, story_ids(0), 100);
+        settle(session);
+        run_unchecked(start(kinds[i]), story_ids(0), 900);
+        assert_in_range(prefill(session, story_ids(0), 930), 900 - REWRITTEN_TOKENS, 900);
+        settle(session);
+        prefill(session, parting_at(200, 1), 210);
+        assert_like_fresh(session, references[kinds[i]], 0);
+        stop(session);
+        assert_true(run(kinds[i], parting_at(150, 2), 160) > 0);
+    }
+}
+
+static bool stop_restoring(void *context, const char *task, uint64_t done, uint64_t total) {
+    (void)context, (void)total;
+    return !strstr(task, "cache") || done < KV_PAGE;
+}
+
+static void a_restore_can_be_cancelled_and_a_passing_failure_removes_nothing(void **state) {
+    (void)state;
+    run(PLAIN, story_ids(0), PROMPT);
+    sluice_session *session = start(PLAIN);
+    sluice_monitor monitor = {.progress = stop_restoring};
+    assert_false(sluice_session_prefill(session, story_ids(0), PROMPT, NULL, &monitor, &error));
+    assert_true(error.status == SLUICE_E_CANCELLED && session_length(session) == 0);
+    token_seconds = 0; /* so nothing is written */
+    cannot_open = true;
+    assert_int_equal(run_unchecked(session, story_ids(0), PROMPT), 0);
+    cannot_open = false;
+    assert_int_equal(run(PLAIN, story_ids(0), PROMPT), PROMPT - 1);
 }
 
 static void the_likest_of_many_pages_is_found(void **state) {
@@ -431,7 +480,9 @@ static void a_prompt_past_the_limit_keeps_its_beginning(void **state) {
 static void only_entries_and_their_drafts_are_removed(void **state) {
     (void)state;
     static const char OLD[64 * KIB];
-    const char *names[] = {"notes.txt", "p9-of-another-version.kv", "p256-killed.kv.partial"}, *files[3];
+    const char *names[] = {"mine.kv", "p1-mine.kv.partial", "x9-0123456789abcdef-of-another-build.kv",
+                           "p9-0123456789abcdef-killed.kv.partial"};
+    const char *files[COUNT_OF(names)];
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         char name[64];
         snprintf(name, sizeof name, "%s/prompts/%s", path_name(parent), names[i]);
@@ -439,7 +490,7 @@ static void only_entries_and_their_drafts_are_removed(void **state) {
     }
     run_unchecked(start_with(PLAIN, (sluice_options){0}, room_for_pages(1)), story_ids(0), KV_PAGE);
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        assert_int_equal(os_path_kind(files[i]), i == 0 ? OS_REGULAR : OS_MISSING);
+        assert_int_equal(os_path_kind(files[i]), i < 2 ? OS_REGULAR : OS_MISSING);
 }
 
 static void a_full_drive_gets_one_note_and_is_tried_again(void **state) {
@@ -470,8 +521,8 @@ static void the_model_carries_on_while_the_drive_hangs(void **state) {
     feed_story(session, 1, 20);
     prefill(session, story_ids(2), 30);
     assert_int_equal(sluice_model_prompt_cache_stats(session->model).pending, 2);
-    drive_hangs = false;
-    stop(session);
+    stop(session); /* which says why it takes long, and that ends the hang */
+    assert_true(note_count == 1 && strstr(last_note, "waiting"));
     assert_int_equal(run(HYBRID, story_ids(0), 100), 100 - REWRITTEN_TOKENS);
 }
 
@@ -587,6 +638,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(every_kind_of_state_comes_back_bit_for_bit),
         TEST(a_session_keeps_what_it_has_and_reads_the_rest),
+        TEST(a_page_that_a_restore_leaves_unfinished_is_let_go),
+        TEST(a_restore_can_be_cancelled_and_a_passing_failure_removes_nothing),
         TEST(the_likest_of_many_pages_is_found),
         TEST(a_turn_writes_only_what_it_adds),
         TEST(a_reply_is_stored_when_its_session_is_given_back),

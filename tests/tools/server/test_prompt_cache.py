@@ -126,7 +126,7 @@ def test_a_kill_in_a_long_prompt_keeps_its_beginning(sluice, slow, family):
     with serving(slow, model, *ON, "--batch", 128) as server, server.start(TEXT, body):
         wait_until(lambda: any(slow.prompts.glob("s*.kv" if family == DELTA_NET else "p*.kv")))
         kill(server)
-    (draft := slow.prompts / "p1-cut-short.kv.partial").write_bytes(b"SLUICEPC")
+    (draft := slow.prompts / "p1-0123456789abcdef-cut-short.kv.partial").write_bytes(b"SLUICEPC")
     slow.env["TOKEN_SECONDS"] = "0"
     with serving(slow, model, *ON) as server:
         reply = server.json(TEXT, body)
@@ -173,7 +173,7 @@ def test_a_folder_that_cannot_be_written_gets_one_line(sluice, slow):
         for seed in range(2):
             server.json(TEXT, {"prompt": ids(seed, 300), "max_tokens": 1})
         server.process.send_signal(signal.SIGTERM)
-        log = server.process.stderr.read().splitlines()
+        log = [line for line in server.process.stderr if "waiting" not in line]
         server.process.wait()
     assert len(log) == 1 and "not every prompt is kept on disk" in log[0] and str(slow.prompts) in log[0]
 
