@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/path.h"
+#include "base/random.h"
 #include "base/text_file.h"
 #include "runtime/prompts/space.h"
 #include "tests/support/random_container.h"
@@ -632,9 +633,41 @@ static void a_tool_loop_does_not_push_out_its_own_start(void **state) {
     }
 }
 
+static uint32_t steps = 12;
+
+/* Two processes ask for prompts that begin alike and part anywhere, write a little, and restart now and then.
+ */
+static void random_conversations_keep_every_bit(void **state) {
+    for (uint32_t kind = WINDOWED; kind < KINDS; kind++) {
+        use_new_folder(state);
+        random_state random = {kind};
+        uint64_t limit = room_for_pages(60), restored = 0;
+        sluice_session *sessions[] = {start_chat(kind, limit), start_chat(kind, limit)};
+        for (uint32_t step = 0; step < steps; step++) {
+            sluice_session **session = &sessions[random_below(&random, 2)];
+            if (random_below(&random, 4) == 0) {
+                stop(*session);
+                *session = start_chat(kind, limit);
+            }
+            uint32_t length = 1 + (uint32_t)random_below(&random, CONTEXT - 20);
+            prefill(*session, tool_loop(1 + (uint32_t)random_below(&random, CONTEXT / MESSAGE - 1)), length);
+            feed_story(*session, 2, 1 + (uint32_t)random_below(&random, 10));
+            assert_like_fresh(*session, references[kind], 0);
+            prompt_cache_store(*session);
+            restored += settle(*session).restored_tokens;
+        }
+        assert_true(restored > 0);
+        stop(sessions[0]);
+        stop(sessions[1]);
+    }
+    assert_int_equal(note_count, 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup(name, use_new_folder)
 
-int main(void) {
+/* An argument is the number of random steps. */
+int main(int argc, char **argv) {
+    steps = argc > 1 ? (uint32_t)strtoul(argv[1], NULL, 10) : steps;
     const struct CMUnitTest tests[] = {
         TEST(every_kind_of_state_comes_back_bit_for_bit),
         TEST(a_session_keeps_what_it_has_and_reads_the_rest),
@@ -659,6 +692,7 @@ int main(void) {
         TEST(random_use_keeps_every_bit_within_the_budget),
         TEST(state_is_kept_where_messages_begin),
         TEST(a_tool_loop_does_not_push_out_its_own_start),
+        TEST(random_conversations_keep_every_bit),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
