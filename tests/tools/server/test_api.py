@@ -195,7 +195,10 @@ def test_other_spellings_of_a_request(server):
 
 
 def test_keys_of_other_servers_are_honoured(sluice, server):
-    assert server.json(CHAT, {"messages": user("hi"), "n_predict": 3})["usage"]["completion_tokens"] == 3
+    assert (
+        server.json(CHAT, {"messages": user("hi"), "n_predict": 3, "ignore_eos": True})["usage"]["completion_tokens"]
+        == 3
+    )
     neutral = {"prompt_cache_options": {"ttl": "30m"}, "timings_per_token": True, "stop": "", "dry_multiplier": 0}
     neutral |= {"grammar": "", "functions": [], "stop_token_ids": [], "logit_bias": [], "verbosity": "low"}
     assert content(server.json(CHAT, HELLO | neutral)) == content(server.json(CHAT, HELLO))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.dialects import GATE, OPEN, PATCH, SCRIPT, agent, assert_last_prompt, call, function
+from support.reciter import reciter
 from support.serving import CHAT, MESSAGES, RESPONSES, serving, user
 
 TOOLS = [{"name": "open", "input_schema": GATE, "cache_control": {"type": "ephemeral"}}, {"name": "lock__edit"}]
@@ -72,6 +73,21 @@ def test_why_it_stopped(server, more, reason, sequence, blocks):
     message = server.json(MESSAGES, ASKED | more)
     assert (message["stop_reason"], message["stop_sequence"], len(message["content"])) == (reason, sequence, blocks)
     assert server.events(MESSAGES, ASKED | more)[-2]["delta"] == {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def test_no_block_follows_a_call_that_is_cut_off(server):
+    *_, call_piece, closed, delta, _ = server.events(MESSAGES, ASKED | {"max_tokens": 9})
+    assert (call_piece["delta"]["type"], call_piece["index"]) == ("input_json_delta", 2)
+    assert (closed, delta["delta"]["stop_reason"]) == ({"type": "content_block_stop", "index": 2}, "max_tokens")
+
+
+def test_a_malformed_call_ends_a_stream_with_an_error(sluice, tmp_path):
+    pieces = ["<tool_call>", '\n{"name": "open", "arguments": {"why": "a", ', '"gate": tr}}\n', "</tool_call>", "So."]
+    with serving(sluice, reciter(sluice, tmp_path, pieces)) as server:
+        _, opened, *deltas, last = server.events(MESSAGES, ASKED)
+        assert server.json(MESSAGES, ASKED)["content"] == [text("".join(pieces))]
+    assert opened["content_block"]["type"] == "tool_use" and "malformed" in last["error"]["message"]
+    assert {event["delta"]["type"] for event in deltas} == {"input_json_delta"}
 
 
 def test_a_full_context(server):
@@ -152,6 +168,7 @@ def test_a_last_message_of_the_assistant_is_continued(server):
         ("tool_choice", {"type": "tool", "name": "shut"}, "shut"),
         ("system", [{"type": "image"}], "text blocks"),
         ("thinking", 1, "enabled"),
+        ("messages", [{"role": "assistant", "content": [{"type": "tool_use", "name": "f"}]}], "tool_result"),
         ("messages", [], "at least one"),
         ("messages", [{"role": "tool", "content": "a"}], "role"),
         ("messages", user([text("a"), {"type": "image"}]), "messages[0]: content[1]: "),

@@ -54,8 +54,7 @@ def test_every_fault_is_mended(server, family):
     assert message["reasoning_content"] == joined(chunks, "reasoning_content") == "Hm STOP."
     assert message["content"] == joined(chunks, "content") == "Done. "
     assert reply["usage"]["completion_tokens"] == len(pieces_of(SYNTAXES[family])) - 1
-    if family == "kimi":
-        assert message["tool_calls"][0]["id"] == "functions.save:7"
+    assert all(call["id"].startswith("call_") for call in message["tool_calls"])  # Kimi's own may repeat
 
 
 def test_a_call_that_is_cut_off_cannot_be_run(server):

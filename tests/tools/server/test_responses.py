@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from support import forcing
 from support.dialects import GATE, OPEN, PATCH, SCRIPT, agent, assert_last_prompt, call, function
+from support.reciter import reciter
 from support.serving import RESPONSES, serving, user
 
 EDIT = {"type": "custom", "name": "edit", "format": {"type": "grammar", "syntax": "regex", "definition": "a.*"}}
@@ -57,6 +59,18 @@ def test_a_stream_adds_up_to_the_whole_response(server):
         assert [e["type"].removeprefix("response.") for e in own] == ["output_item.added", *steps, "output_item.done"]
         assert len(deltas) > 1 and "".join(deltas) == text
         assert own[-1]["item"] == item and {event["item_id"] for event in own[1:-1]} == {item["id"]}
+
+
+def test_a_pause_within_an_item_repeats_no_response(sluice, tmp_path):
+    """OpenAI's SDK for Node would forget the item. The first token comes with the prompt, which is cached."""
+    (tmp_path / "bare.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    flags = ("--template", tmp_path / "bare.jinja", "--draft", "off")
+    with serving(forcing.paced(sluice, 2), reciter(sluice, tmp_path, ["all", " well"]), *flags) as server:
+        server.json(RESPONSES, {"input": "~", "max_output_tokens": 1})
+        events = server.events(RESPONSES, {"input": "~", "max_output_tokens": 2})
+    assert [event["delta"] for event in events if "delta" in event] == ["all", "", " well"]
+    added = [event["type"] for event in events].index("response.output_item.added")
+    assert not any("response" in event for event in events[added:-1])
 
 
 @pytest.mark.parametrize("limit", [2, 9, 12])

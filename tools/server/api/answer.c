@@ -101,10 +101,8 @@ static void tell(answer *reply, part_writer *write, answer_part *part, byte_buff
         write(reply, part, out);
 }
 
-/* Templates such as Kimi's show the id again, so one that the model wrote is kept. */
+/* A model's own ids, such as Kimi's, may repeat from turn to turn, which clients refuse. */
 static json_t *call_id(const answer *reply, const reply_event *event, size_t index) {
-    if (event->size)
-        return json_repaired_string(event->text, event->size);
     char id[64];
     snprintf(id, sizeof id, "%s%016" PRIx64 "%zu", reply->writer->call_prefix, reply->id + event->choice,
              index);

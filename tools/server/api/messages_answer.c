@@ -83,9 +83,16 @@ static void end_event(byte_buffer *out) {
     buffer_append_text(out, "}\n\n");
 }
 
+/* The SDKs parse half a call's input, and an eager tool runner runs it once another block begins. So a call
+ * that breaks off is the last block, which stays open until the end. */
+static bool has_broken_off(const answer *reply) {
+    return reply->position > 0; /* the number of blocks until then */
+}
+
 static void open_block_event(const answer *reply, const char *type, byte_buffer *out) {
     open_event(out, type);
-    buffer_printf(out, ",\"index\":%zu", reply->choices->part_count - 1);
+    buffer_printf(out, ",\"index\":%zu",
+                  (has_broken_off(reply) ? reply->position : reply->choices->part_count) - 1);
 }
 
 static void send_delta(const answer *reply, const char *type, const char *member, json_t *text,
@@ -102,6 +109,8 @@ static void begin(answer *reply, byte_buffer *out) {
 }
 
 static void open_block(answer *reply, answer_part *part, byte_buffer *out) {
+    if (has_broken_off(reply))
+        return;
     open_block_event(reply, "content_block_start", out);
     buffer_append_text(out, ",\"content_block\":");
     write_block(part, "", out);
@@ -111,7 +120,9 @@ static void open_block(answer *reply, answer_part *part, byte_buffer *out) {
 static void extend_block(answer *reply, answer_part *part, byte_buffer *out) {
     json_t *text = text_json(&part->text, 0);
     buffer_truncate(&part->text, 0);
-    if (part->kind == EVENT_CALL)
+    if (has_broken_off(reply))
+        json_decref(text);
+    else if (part->kind == EVENT_CALL)
         send_delta(reply, "input_json_delta", "partial_json", text, out);
     else if (part->kind == EVENT_CONTENT)
         send_delta(reply, "text_delta", "text", text, out);
@@ -120,6 +131,10 @@ static void extend_block(answer *reply, answer_part *part, byte_buffer *out) {
 }
 
 static void close_block(answer *reply, answer_part *part, byte_buffer *out) {
+    if (!has_broken_off(reply) && part->kind == EVENT_CALL && !part->is_whole)
+        reply->position = reply->choices->part_count;
+    if (has_broken_off(reply))
+        return;
     if (part->kind == EVENT_REASONING)
         send_delta(reply, "signature_delta", "signature", json_string(SIGNATURE), out);
     open_block_event(reply, "content_block_stop", out);
@@ -132,19 +147,30 @@ static void ping(answer *reply, byte_buffer *out) {
     end_event(out);
 }
 
-static void end(answer *reply, byte_buffer *out) {
-    open_event(out, "message_delta");
-    close_event(out,
-                json_pack("{s:o, s:o}", "delta", stop_members(reply->choices), "usage", usage_json(reply)));
-    open_event(out, "message_stop");
-    end_event(out);
-}
-
 static void write_failure(answer *reply, const api_error *error, byte_buffer *out) {
     (void)reply;
     buffer_append_text(out, "event: error\ndata: ");
     write_json(out, anthropic_error(error));
     buffer_append_text(out, "\n\n");
+}
+
+static void end(answer *reply, byte_buffer *out) {
+    if (has_broken_off(reply) && !transcript_is_cut(reply->choices)) {
+        api_error error = {
+            .cause = {SLUICE_E_FORMAT,
+                      "the model wrote a malformed tool call; try again, or make the tool strict"}};
+        write_failure(reply, &error, out);
+        return;
+    }
+    if (has_broken_off(reply)) {
+        open_block_event(reply, "content_block_stop", out);
+        end_event(out);
+    }
+    open_event(out, "message_delta");
+    close_event(out,
+                json_pack("{s:o, s:o}", "delta", stop_members(reply->choices), "usage", usage_json(reply)));
+    open_event(out, "message_stop");
+    end_event(out);
 }
 
 const answer_writer messages_writer = {

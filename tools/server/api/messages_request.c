@@ -112,7 +112,10 @@ static bool add_turns(turn_builder *turns, const json_t *messages) {
 static bool continue_last_turn(turn_builder *turns) {
     if (!turns->role || strcmp(turns->role, "assistant") != 0)
         return true;
-    if (turns->content.size || turns->reasoning.size || turns->calls)
+    if (turns->calls)
+        return fail(turns->in->error, SLUICE_E_ARGUMENT,
+                    "the last message has a tool_use; add a user's message with its tool_result");
+    if (turns->content.size || turns->reasoning.size)
         return set_variable(turns->in, "continue_final_message", json_true());
     turns->role = NULL;
     return true;

@@ -224,6 +224,7 @@ static void begin(answer *reply, byte_buffer *out) {
 }
 
 static void open_item(answer *reply, answer_part *part, byte_buffer *out) {
+    reply->silences = 0;
     send_item(reply, part, "added", item_json(reply, part, "in_progress"), out);
     send_content(reply, part, "added", out);
 }
@@ -252,8 +253,14 @@ static void close_item(answer *reply, answer_part *part, byte_buffer *out) {
     send_item(reply, part, "done", finished_item(reply, part), out);
 }
 
+/* OpenAI's SDK for Node replaces what it has gathered with each response, so an item gets an empty delta. */
 static void keep_alive(answer *reply, byte_buffer *out) {
-    if (reply->silences++ % SILENCES_PER_EVENT == 0)
+    const transcript *said = reply->choices;
+    if (reply->silences++ % SILENCES_PER_EVENT != 0 || said->has_ended)
+        return;
+    if (said->part_count)
+        send_text(reply, &said->parts[said->part_count - 1], "delta", json_string(""), out);
+    else
         send_response(reply, "in_progress", json_null(), out);
 }
 
