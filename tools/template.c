@@ -27,7 +27,7 @@ bool load_template(sluice_text *text, const char *path, sluice_error *error) {
 }
 
 const char *template_variables(const template_flags *flags) {
-    return flags->no_think ? THINKING_OFF : NULL;
+    return flags->no_think ? "{\"reasoning_effort\": \"none\"}" : NULL;
 }
 
 bool add_message(json_t *messages, const char *role, const char *content, sluice_error *error) {

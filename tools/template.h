@@ -13,9 +13,6 @@ typedef struct {
 extern const cli_table template_flag_table;
 #define TEMPLATE_FLAGS(type, member) CLI_GROUP(type, member, template_flag_table, "Chat template")
 
-/* Qwen and GLM read the first name, DeepSeek and Granite the second. */
-#define THINKING_OFF "{\"enable_thinking\": false, \"thinking\": false}"
-
 /* Replaces the template with that of the file. */
 bool load_template(sluice_text *text, const char *path, sluice_error *error);
 /* The variables of a sluice_chat, or NULL. */

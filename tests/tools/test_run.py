@@ -46,6 +46,8 @@ def test_another_template_and_no_thinking(sluice, model, tmp_path):
     for flags, prompt in (((), "hi\n"), (("--no-think",), "hi\nnow")):
         given = sluice.json("run", model, "-p", "hi", "--template", template, *flags, *GREEDY)
         assert given["ids"] == sluice.json("run", model, "-p", prompt, "--raw", *GREEDY)["ids"]
+    template.write_text("{# <|channel|> #}{{ raise_exception('effort ' ~ reasoning_effort) }}")  # it has no switch
+    assert "effort low" in sluice.error("run", model, "-p", "hi", "--template", template, "--no-think", status=2)
     template.write_text("{% if %}")
     assert str(template) in sluice.error("run", model, "-p", "hi", "--template", template)
 

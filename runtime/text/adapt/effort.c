@@ -1,15 +1,26 @@
 /* How hard to think. */
 #include "runtime/text/adapt/adapter.h"
 
-/* Qwen and GLM read the first switch, DeepSeek, Granite and Kimi the second, and MiniMax the third. */
+/* As adapter_put, unless the chat has set that variable itself. */
+static bool put_default(adapter *self, json_t *variables, const char *name, json_t *value) {
+    if (!value || !json_member(variables, name))
+        return adapter_put(self, variables, name, value);
+    json_decref(value);
+    return true;
+}
+
+/* Qwen and GLM read the first switch, DeepSeek, Granite and Kimi the second, and MiniMax the third. One that
+ * the chat has set decides for all. */
 static bool switch_thinking(adapter *self, json_t *variables, bool is_on) {
-    if (json_member(variables, "enable_thinking") || json_member(variables, "thinking") ||
-        json_member(variables, "thinking_mode"))
+    const json_t *own = json_member(variables, "enable_thinking");
+    own = own ? own : json_member(variables, "thinking");
+    if (json_member(variables, "thinking_mode") || (own && !json_is_boolean(own)))
         return true;
-    return adapter_put(self, variables, "enable_thinking", json_boolean(is_on)) &&
-           adapter_put(self, variables, "thinking", json_boolean(is_on)) &&
+    is_on = own ? json_is_true(own) : is_on;
+    return put_default(self, variables, "enable_thinking", json_boolean(is_on)) &&
+           put_default(self, variables, "thinking", json_boolean(is_on)) &&
            (!style_names(self->style, "disabled") ||
-            adapter_put(self, variables, "thinking_mode",
+            put_default(self, variables, "thinking_mode",
                         adapter_word(self, is_on ? "enabled" : "disabled")));
 }
 
@@ -28,6 +39,5 @@ bool adapt_effort(adapter *self, json_t *variables) {
     const char *variable = self->style->effort_variable, *name = self->style->efforts[level];
     name = name || level == 0 ? name : EFFORT_NAMES[level];
     return switch_thinking(self, variables, level > 0) &&
-           (!name || json_member(variables, variable) ||
-            adapter_put(self, variables, variable, adapter_word(self, name)));
+           (!name || put_default(self, variables, variable, adapter_word(self, name)));
 }

@@ -60,7 +60,12 @@ static bool is_media(const json_t *part) {
     static const char *const types[] = {"image",       "image_url", "input_image", "audio",     "audio_url",
                                         "input_audio", "video",     "video_url",   "input_file"};
     const char *type = json_string_value(json_member(part, "type"));
-    return type && is_among(type, types, COUNT_OF(types));
+    if (!type)
+        return false;
+    /* These two are also what a listing would call its entries. */
+    return is_among(type, types, COUNT_OF(types)) ||
+           (strcmp(type, "file") == 0 && json_is_object(json_member(part, "file"))) ||
+           (strcmp(type, "document") == 0 && json_is_object(json_member(part, "source")));
 }
 
 static bool join_parts(adapter *self, json_t *message, const json_t *parts) {

@@ -119,7 +119,9 @@ static verdict try_chat(prober *self, sluice_chat chat) {
 static bool passes(prober *self, const char *messages, const char *tools) {
     char list[512];
     snprintf(list, sizeof list, "[%s]", messages);
-    return try_chat(self, (sluice_chat){list, tools, NULL}).passed;
+    verdict found = try_chat(self, (sluice_chat){list, tools, NULL});
+    /* A gap in the interpreter is not worked around: the chat that meets it gets the error. */
+    return found.passed || (!found.rendered && self->error.status == SLUICE_E_UNSUPPORTED);
 }
 
 /* Tries each form of a call until one shows, and keeps it for the samples that follow. */

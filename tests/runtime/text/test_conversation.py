@@ -79,6 +79,7 @@ def test_messages_take_the_usual_form(render, message, expected):
         (say("human", "hi"), 'the chat template has no role "human"'),
         (say("user", [{"type": "image_url"}]), "content part 1 is image_url, and only text is supported"),
         (say("tool", ["a", {"type": "input_image"}]), "content part 2 is input_image"),
+        (say("tool", [{"type": "file", "file": {"file_data": "aGk="}}]), "content part 1 is file"),
         (say("user", [{"type": "text", "content": "a"}]), 'content part 1 is without "text"'),
         (say("user", {"text": "a"}), '"content" must be a string'),
         (say("user", "a", images=["aGk="]), 'it has "images"'),
@@ -219,7 +220,7 @@ def test_a_result_that_answers_no_call(render):
     assert render(strict, messages) == f"[user:U][user:{response(1)}]"
 
 
-@pytest.mark.parametrize("content", [{"x": "é"}, [{"x": 1}], 5])
+@pytest.mark.parametrize("content", [{"x": "é"}, [{"type": "file", "file": "a.c"}], 5])
 def test_a_result_may_be_any_json(render, content):
     messages = [calls(call("a")), result("a", content)]
     assert render(template(), messages).endswith(f":{content}]")
@@ -277,6 +278,12 @@ def test_tools_are_taught_where_the_template_has_no_place_for_them(render, hallm
     assert prompt.startswith("[system:S\n\n# Tools") and prompt.endswith("][user:U]") and example in prompt
     assert '{"name": "f", "description": "D"}\n{"name": "g"}\n' in prompt
     assert render(source, [USER], tools=[tool()]).startswith("[system:# Tools")
+
+
+def test_a_gap_in_the_interpreter_is_not_taken_for_the_templates_choice(render):
+    source = template(tools="{{ '%s' % tools if tools }}")
+    assert render(source, [USER]) == "[user:U]"
+    assert "is not supported" in render(source, [USER], tools=[tool()], status=1)
 
 
 def test_text_moved_into_a_trusted_message_makes_no_control_token(run):
@@ -341,3 +348,5 @@ def test_a_chat_may_speak_the_templates_own_language(render):
     assert render(source, [USER], reasoning_effort="High", enable_thinking=False) == "False high"
     assert render(source, [USER], reasoning_effort=62) == " 62"
     assert render(source, [USER], reasoning_effort=None) == " "
+    mode = "{{ thinking }} {{ thinking_mode == 'disabled' }}"
+    assert render(mode, [USER], reasoning_effort="high", enable_thinking=False) == "False True"
