@@ -8,6 +8,7 @@ import pytest
 from support.serving import serving
 
 KEY = "sesame"
+MAX_TOKENS = 100
 
 # Some of these are read on import.
 os.environ |= {
@@ -15,6 +16,8 @@ os.environ |= {
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
@@ -50,7 +53,7 @@ def granite_server(sluice, granite, tmp_path_factory):
     template = tmp_path_factory.mktemp("granite") / "chat.jinja"
     source = sluice("inspect", granite, "--section", "chat_template").stdout
     template.write_text(re.sub(r"strftime_now\(.*?\)", "'May 01, 2025'", source))
-    flags = ("--template", template, "--temp", 0, "--max-tokens", 100, "--ctx", 2048, "--threads", 2)
+    flags = ("--template", template, "--temp", 0, "--max-tokens", MAX_TOKENS, "--ctx", 2048, "--threads", 2)
     with serving(sluice, granite, "--api-key", KEY, *flags) as server:
         yield server
 
@@ -61,7 +64,13 @@ def server(granite_server, monkeypatch):
     for maker, path in ("OPENAI", "/v1"), ("ANTHROPIC", ""):
         monkeypatch.setenv(f"{maker}_BASE_URL", granite_server.url + path)
         monkeypatch.setenv(f"{maker}_API_KEY", KEY)
-    return granite_server
+
+    def written():
+        return granite_server.metrics(headers={"x-api-key": KEY})["completion_tokens_total"]
+
+    before = written()
+    yield granite_server
+    assert written() - before < MAX_TOKENS, "a reply ran on"
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])

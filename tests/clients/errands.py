@@ -13,7 +13,9 @@ class Person(BaseModel):
 ABOUT_ADA = "Extract the person: Ada Lovelace was born in 1815."
 ADA = Person(name="Ada Lovelace", birth_year=1815)
 
-ABOUT_WEATHER = "What is the weather in Boston right now?"
+# Other wordings leave Granite within a rounding error of a stray brace or a second call. Here each token that
+# matters leads by over 2 nats, with strict tools and without.
+ABOUT_WEATHER = "How warm is it in Boston? Use the get_weather tool."
 DEGREES = "17"
 
 TOO_LONG = "word " * 3000

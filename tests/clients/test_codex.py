@@ -2,8 +2,11 @@
 
 import json
 import os
+import select
+import socket
 import subprocess
 
+import pytest
 from codex_cli_bin import bundled_codex_path
 from support import reciter
 from support.serving import serving
@@ -12,6 +15,7 @@ from support.serving import serving
 CONFIG = """
 model = "reciter"
 model_provider = "sluice"
+model_context_window = 65536
 model_providers.sluice = {{ name = "Sluice", base_url = "{url}/v1" }}
 
 check_for_update_on_startup = false
@@ -31,7 +35,16 @@ TEMPLATE = reciter.TEMPLATE + (
 )
 
 
-def test_a_turn_with_a_tool_call(sluice, tmp_path):
+@pytest.fixture
+def unused_proxy():
+    """Variables that send any request for another host to a socket of ours, where none may arrive."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        yield {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1"}
+        assert not select.select([listener], [], [], 0)[0]
+
+
+def test_a_turn_with_a_tool_call(sluice, tmp_path, unused_proxy):
     home, project = tmp_path / "home", tmp_path / "project"
     for folder in home, project:
         folder.mkdir()
@@ -43,7 +56,7 @@ def test_a_turn_with_a_tool_call(sluice, tmp_path):
         done = subprocess.run(
             [bundled_codex_path(), "exec", "--strict-config", "--skip-git-repo-check", "--json", "Read note.txt."],
             cwd=project,
-            env={"PATH": os.defpath, "HOME": str(home), "CODEX_HOME": str(home)},
+            env={"PATH": os.defpath, "HOME": str(home), "CODEX_HOME": str(home)} | unused_proxy,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

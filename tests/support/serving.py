@@ -89,8 +89,9 @@ class Server:
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
-    def metrics(self):
-        return {name: float(value) for name, value in re.findall(r"\nsluice_(\w+) (\S+)", self.fetch("/metrics").text)}
+    def metrics(self, **options):
+        text = self.fetch("/metrics", **options).text
+        return {name: float(value) for name, value in re.findall(r"\nsluice_(\w+) (\S+)", text)}
 
     def wait_for(self, timeout=10, **wanted):
         deadline = time.monotonic() + timeout
