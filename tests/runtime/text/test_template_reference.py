@@ -137,15 +137,23 @@ def is_whole(request, prompt):
     return all(prompt.count(word) >= count for word, count in words.items()) and all(f in after_user for f in called)
 
 
+# How the templates that do not read "reasoning_effort": "high" say it.
+HIGH_EFFORT = {
+    "Qwen3.8": {"reasoning_effort": "xhigh"},
+    "Kimi-K3": {"thinking_effort": "high"},
+    "MiniMax": {"thinking_mode": "enabled"},
+}
+
+
 def test_a_prompt_in_which_transformers_loses_nothing_is_the_same(published):
     from jinja2 import TemplateError
 
     compared = 0
     for name, (source, prompt) in published.items():
         for request in CONVERSATIONS:
-            if "reasoning_effort" in request and not knows_high(name):
-                continue
             openai = with_text_arguments(request)
+            if "reasoning_effort" in request:
+                request = request | next((own for family, own in HIGH_EFFORT.items() if name.startswith(family)), {})
             try:
                 expected = render(source, openai if name.startswith(("DeepSeek-V3", "DeepSeek-R1")) else request)
             except TemplateError:
@@ -160,10 +168,6 @@ def test_a_prompt_in_which_transformers_loses_nothing_is_the_same(published):
             else:
                 assert is_whole(request, prompt(openai)), name
     assert compared > 0.8 * len(published) * len(CONVERSATIONS)
-
-
-def knows_high(name):
-    return not name.startswith(("Qwen3.8", "Kimi-K3"))
 
 
 # Whatever is written as ~word must reach the prompt.
