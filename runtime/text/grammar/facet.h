@@ -113,7 +113,7 @@ typedef enum {
 
 term schema_value(schema_compiler *self, term formula, value_form form);
 /* The formula has no unions. */
-term schema_object(schema_compiler *self, term formula, value_form form);
+term schema_object(schema_compiler *compiler, term formula, value_form form);
 
 /* Between the brackets, `contents` is never empty. */
 term json_brackets(grammar_builder *builder, const char *brackets, term contents, bool may_be_empty);

@@ -57,7 +57,7 @@ static void name_property(object *self, marked_text key, bool is_required) {
     uint32_t place = (uint32_t)self->named.count;
     if (!quota_spend(limits, 4 + key.size / 8))
         return;
-    if (!number_map_get(&self->places, hash, &place)) {
+    if (!self->named.items || !number_map_get(&self->places, hash, &place)) {
         bool is_allowed = pattern_matches(self->builder, self->keys, key);
         property added = {key, .formula = is_allowed ? value_formula(self, &key, 0) : NOTHING};
         if (!QUOTA_APPEND(limits, self->named, added))

@@ -106,6 +106,20 @@ static term spell_in(grammar_builder *builder, term set, const notation *notatio
     return term_any_of(&builder->terms, alternatives);
 }
 
+/* A model that is refused the letter it wants would rather begin an escape than write another, and then keeps
+ * to escapes. So unless any character will do, only those are escaped that some JSON library escapes. */
+static term escapable(term_pool *patterns, term set) {
+    uint32_t last = MAX_SYMBOL;
+    if (term_has(patterns, set, 0, &last) && last >= 0xD7FF)
+        return set;
+    size_t ranges = term_mark(patterns);
+    term_push_set(patterns, set, true, 0, ' ' - 1);
+    for (const char *c = "\"&'+<=>\\`"; *c; c++)
+        term_push_set(patterns, set, true, (uint8_t)*c, (uint8_t)*c);
+    term_push_set(patterns, set, true, '~' + 1, MAX_SYMBOL);
+    return term_set(patterns, ranges);
+}
+
 static term spell_for_json(grammar_builder *builder, term set) {
     static const char characters[] = "\"\\/\b\f\n\r\t", letters[] = "\"\\/bfnrt";
     term_pool *terms = &builder->terms, *patterns = &builder->patterns;
@@ -119,7 +133,8 @@ static term spell_for_json(grammar_builder *builder, term set) {
     for (size_t i = 0; letters[i]; i++)
         if (term_after(patterns, set, (uint8_t)characters[i]) != NOTHING)
             term_push_range(terms, (uint8_t)letters[i], (uint8_t)letters[i]);
-    term letter = term_set(terms, ranges), number = spell_in(builder, set, ESCAPED, COUNT_OF(ESCAPED));
+    term letter = term_set(terms, ranges),
+         number = spell_in(builder, escapable(patterns, set), ESCAPED, COUNT_OF(ESCAPED));
     term escape = term_or(terms, letter, term_concat(terms, term_symbol(terms, 'u'), number));
     return term_or(terms, itself, term_concat(terms, term_symbol(terms, '\\'), escape));
 }

@@ -32,12 +32,18 @@ def test_formats(probe, name):
 
 def test_every_spelling_of_a_character_counts_once(probe):
     probe.compile(closed(**{"é/": {"type": "string", "minLength": 2, "maxLength": 2}}))
-    for key in ["é/", r"\u00e9\/", r"\u00E9\u002f"]:
+    for key in ["é/", r"\u00e9\/", r"\u00E9/"]:
         for text in ["🙂你", r"\ud83d\uDE42\n", r"\u0000\"", "\x7f\u2028"]:
             assert probe.accepts(f'{{"{key}":"{text}"}}')
     broken = [b"\xc0\x80", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xe4\xbd", b"\x80", b"\xff", b"\n", b"\x1f"]
     for text in [*broken, rb"\ud83d", rb"\ude42", rb"\x", rb"\u12", b"", b"ab"]:
         assert not probe.accepts('{"é/":"a'.encode() + text + b'"}'), text
+
+
+def test_a_letter_is_escaped_only_in_a_free_string(probe):
+    probe.compile(closed(a={"type": "string", "maxLength": 1}, b={"enum": ["x<"]}))
+    assert probe.accepts(r'{"a":"\u0061","b":"x\u003c"}')
+    assert not probe.accepts(r'{"\u0061":"a","b":"x<"}') and not probe.accepts(r'{"a":"a","b":"\u0078<"}')
 
 
 def test_unicode_properties_and_ecma_classes(probe):
