@@ -40,7 +40,7 @@ static void check_document(const int32_t *ids, size_t count) {
 }
 
 static void follow(matcher *reply, input_part choices) {
-    int32_t ids[MAX_TOKENS], guesses[4];
+    int32_t ids[MAX_TOKENS] = {0}, guesses[4];
     sluice_error error = {0};
     for (size_t count = 0; count < MAX_TOKENS && count < choices.size; count++) {
         matcher_guess(reply, ids, count, guesses, COUNT_OF(guesses));

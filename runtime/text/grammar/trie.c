@@ -81,18 +81,20 @@ static void list_entries(const token_trie *trie, const tokenizer *tokens, entry 
 }
 
 static void fill(token_trie *trie, const entry *entries, size_t count) {
-    trie_node *path[MAX_TRIE_DEPTH], *next = trie->nodes;
+    uint32_t path[MAX_TRIE_DEPTH] = {0}, next = 0;
     for (size_t i = 0; i < count; i++) {
         const entry *one = &entries[i];
         uint8_t length = plain_length(one);
         for (size_t depth = shared_nodes(entries, i); depth < one->size; depth++) {
             uint32_t token = depth + 1 == one->size ? one->token : trie->vocabulary;
-            *next = (trie_node){.token = token, .depth = (uint16_t)depth, .byte = byte_at(one, depth)};
+            trie->nodes[next] =
+                (trie_node){.token = token, .depth = (uint16_t)depth, .byte = byte_at(one, depth)};
             path[depth] = next++;
         }
         for (size_t depth = 0; depth < one->size; depth++) {
-            path[depth]->end = (uint32_t)(next - trie->nodes);
-            path[depth]->longest = (uint8_t)max_u64(path[depth]->longest, length);
+            trie_node *above = &trie->nodes[path[depth]];
+            above->end = next;
+            above->longest = max_u64(above->longest, length);
         }
         if (length <= MAX_PLAIN_RUN)
             trie->plain_masks[length * trie->words + one->token / 32] |= 1U << one->token % 32;
