@@ -53,7 +53,7 @@ static void add_arcs(draft *self, term pattern, uint32_t low, uint32_t high) {
     for (uint32_t last; low <= high && !builder->quota.failure; low = last + 1) {
         last = high;
         uint32_t target = state_of(self, term_derive(&builder->patterns, pattern, low, &last));
-        arc *previous = self->arcs.count && self->arcs.items ? &self->arcs.items[self->arcs.count - 1] : NULL;
+        arc *previous = self->arcs.count ? &self->arcs.items[self->arcs.count - 1] : NULL;
         if (previous && previous->target == target && previous->high + 1 == low)
             previous->high = last;
         else

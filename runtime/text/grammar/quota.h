@@ -45,7 +45,7 @@ bool quota_resize(quota *self, void *address_of_items, size_t *capacity, size_t 
 #define QUOTA_RESIZE(quota, array, wanted)                                                                   \
     quota_resize(quota, &(array).items, &(array).capacity, wanted, sizeof *(array).items)
 #define QUOTA_RESERVE(quota, array, total)                                                                   \
-    ((total) <= (array).capacity || QUOTA_RESIZE(quota, array, (total) + (total) / 2 + 8))
+    (((array).items && (total) <= (array).capacity) || QUOTA_RESIZE(quota, array, (total) + (total) / 2 + 8))
 /* The item is evaluated last, so it must not be a call that could append to the same array. */
 #define QUOTA_APPEND(quota, array, ...)                                                                      \
     (QUOTA_RESERVE(quota, array, (array).count + 1) && ((array).items[(array).count++] = __VA_ARGS__, true))
