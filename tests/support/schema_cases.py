@@ -101,6 +101,7 @@ CASES = {
         ["abyz", "ab-yz"],
         ["ab--yz", "abz"],
     ),
+    "an optional end": (strings("(cb((aba)?)?){1,2}"), ["cbbc", "xcb"], ["bc"]),
     "a lookahead in a loop": (strings("^(?:(?!ab).)*$"), ["", "ba", "aac"], ["ab", "cabc"]),
     "lengths that a pattern skips": (strings("^(aa)+$", minLength=3, maxLength=5), ["aaaa"], ["aa", "aaa", "a" * 6]),
     "classes and escapes": (

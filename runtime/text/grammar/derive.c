@@ -15,12 +15,16 @@ static void push_unless_nothing(term_pool *pool, term t) {
 
 static term derive_concat(term_pool *pool, term t, uint32_t symbol, uint32_t *last) {
     size_t mark = term_mark(pool);
-    for (term_node pair; (pair = term_at(pool, t)).kind == TERM_CONCAT; t = pair.b) {
-        if (term_at(pool, pair.a).kind == TERM_CONCAT)
-            pair = term_at(pool, term_concat(pool, pair.a, pair.b));
+    for (term_node pair; (pair = term_at(pool, t)).kind == TERM_CONCAT;) {
+        /* Joined anew, it has a simple head, so the recursion does not deepen as a text nests. */
+        if (term_at(pool, pair.a).kind == TERM_CONCAT) {
+            t = term_concat(pool, pair.a, pair.b);
+            continue;
+        }
         push_unless_nothing(pool, term_concat(pool, term_derive(pool, pair.a, symbol, last), pair.b));
         if (!term_at(pool, pair.a).nullable)
             return term_any_of(pool, mark);
+        t = pair.b;
     }
     push_unless_nothing(pool, term_derive(pool, t, symbol, last));
     return term_any_of(pool, mark);

@@ -85,7 +85,9 @@ def test_patterns_match_as_in_python(probe, schema_count):
         probe.compile({"anyOf": [strings, {"type": "null"}]})
         for text in chance.sample(texts[:13], 6) + chance.sample(texts, 10):
             assert probe.accepts(f'"{text}"') == (low <= len(text) <= high and bool(re.search(pattern, text))), strings
-        assert (found := json.loads(probe.wander(seed))) is None or "\n" in found or re.search(pattern, found), strings
+        found = json.loads(probe.wander(seed))
+        # The two differ on what ends a line.
+        assert found is None or re.search("[\n\r\u2028\u2029]", found) or re.search(pattern, found), strings
 
 
 def random_number(chance):
