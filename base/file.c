@@ -215,14 +215,6 @@ bool os_make_folders(const char *path, sluice_error *error) {
            fail_system(error, code, "cannot make the folder %s", path);
 }
 
-bool os_make_private_folder(const char *path, sluice_error *error) {
-    char *parent = path_folder(path);
-    bool ok = parent ? os_make_folders(parent, error) : fail_memory(error);
-    free(parent);
-    int code = ok ? system_make_private_folder(path) : 0;
-    return ok && (!code || fail_system(error, code, "cannot make %s a private folder", path));
-}
-
 typedef struct {
     os_name_visitor *visit;
     void *context;
