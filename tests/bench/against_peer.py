@@ -4,7 +4,7 @@
     against_peer.py LLAMA_BENCH twin.gguf twin.slab                 # both in RAM
     against_peer.py LLAMA_BENCH twin.gguf twin.slab --memory 1.5    # cold, with 1.5 GiB to spare
 
-Make the two files with twin_model.py and `sluice convert --trunk q4`. Flags after `--` go to Sluice.
+Make the two files with twin_model.py and `sluice convert`. Flags after `--` go to Sluice.
 Every run is a new process with an empty cache folder, so Sluice starts with no learned heat.
 """
 
