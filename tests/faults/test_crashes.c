@@ -60,8 +60,8 @@ static int name_the_seed(void **state) {
 
 /* The two give files of one size and other bytes, so that the leftovers of one could pass for the other's. */
 static const sluice_convert_options PLANS[] = {
-    {.experts = "q4", .alignment = 16 * KIB, .threads = 1, .force = true},
-    {.experts = "q6", .alignment = 16 * KIB, .threads = 1, .force = true},
+    {.experts = "q4", .trunk = "q8", .alignment = 16 * KIB, .threads = 1, .force = true},
+    {.experts = "q6", .trunk = "q8", .alignment = 16 * KIB, .threads = 1, .force = true},
 };
 static byte_buffer wholes[COUNT_OF(PLANS)];
 static size_t plan;
