@@ -79,7 +79,8 @@ static bool read_schema(const char *path, const sluice_chat *chat, task *work, s
 }
 
 static bool prepare_reply(const settings *given, const sluice_chat *chat, task *work, sluice_error *error) {
-    work->out = (printer){.options = {.stop_strings = given->stop_strings.items,
+    work->out = (printer){.options = {.has_format = given->schema != NULL,
+                                      .stop_strings = given->stop_strings.items,
                                       .stop_string_count = given->stop_strings.count},
                           .only_answer = given->schema != NULL,
                           .is_quiet = given->json};

@@ -56,6 +56,7 @@ typedef struct {
      * them here in place of sluice_request, and keep them until the reply is freed. */
     const char *const *stop_strings;
     size_t stop_string_count;
+    bool has_format; /* a grammar holds the answer to a schema, so a quote at its start opens a JSON string */
 } sluice_reply_options;
 
 /* If `chat` is NULL, all the text is content. */

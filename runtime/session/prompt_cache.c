@@ -328,7 +328,8 @@ bool prompt_cache_restore(sluice_session *session, const int32_t *ids, uint32_t 
     } else {
         held.monitor = monitor;
         bool is_restored = restore_longest(session, &held, &problem);
-        settle_damage(session, &held);
+        if (problem.status != SLUICE_E_CANCELLED)
+            settle_damage(session, &held);
         if (is_restored)
             submit(session, session->kv.length, false);
     }

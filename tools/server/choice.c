@@ -69,7 +69,8 @@ bool choice_open(choice *reply, const sluice_text *text, const sluice_chat *chat
     reply->prompt = &asked->prompts[reply->index / each];
     reply->place = reply->index % each;
     sluice_reply_options options = {asked->stream ? SLUICE_CALLS_STREAMED : SLUICE_CALLS_CHECKED,
-                                    (const char *const *)asked->stop_strings, asked->stop_string_count};
+                                    (const char *const *)asked->stop_strings, asked->stop_string_count,
+                                    asked->has_format};
     reply->parser = sluice_reply_new_with(text, chat, &options, on_part, reply, error);
     return reply->parser != NULL;
 }

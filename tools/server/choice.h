@@ -18,7 +18,7 @@ typedef struct {
     bool repeats_text;   /* a stream keeps its text, and ends by sending it again */
     bool scores_prompt;  /* each choice begins with its prompt's tokens, which cannot be reused then */
     bool reads_only;     /* each choice ends with its prompt */
-    bool single_tool_call, ignore_stop_ids;
+    bool has_format, single_tool_call, ignore_stop_ids;
     sluice_grammar *grammar; /* that every reply keeps to, or NULL */
     sluice_sampling sampling;
     sluice_logit_bias *biases;

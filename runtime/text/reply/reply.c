@@ -32,7 +32,8 @@ struct sluice_reply {
     reply_state state;
     size_t at;
     prose prose;
-    json_extent answer; /* if the answer is an object or an array, markers within its strings are text */
+    json_extent answer; /* if the answer is JSON, markers within its strings are text */
+    bool has_format;    /* without one, only an object or an array counts as JSON */
     call_block block;
     call_list calls;
 };
@@ -173,7 +174,7 @@ static void list_markers(const sluice_reply *self, const char *markers[MAX_MARKE
 
 static void read_marker(sluice_reply *self, marked_text text, const char *marker) {
     size_t size = strlen(marker);
-    if (self->answer.depth && json_extent_in_string(&self->answer))
+    if ((self->has_format || self->answer.depth) && json_extent_in_string(&self->answer))
         add_prose(self, text, self->at, self->at + size);
     else if (self->turn.has_channels)
         read_channel_marker(self, marker);
@@ -265,6 +266,7 @@ sluice_reply *sluice_reply_new_with(const sluice_text *text, const sluice_chat *
         return no_memory(error);
     *self = (sluice_reply){
         .state = STATE_PROSE,
+        .has_format = options->has_format,
         .prose = {&self->listener, &self->text, options->stop_strings, options->stop_string_count,
                   .kind = SLUICE_PART_CONTENT},
         .calls = {&self->listener, .mode = options->calls},

@@ -310,6 +310,8 @@ static void markers_may_occur_in_a_value(void **state) {
     check_stays_text(glm, "{\"a\": \"" GLM_CALL("") "\"}");
     check(glm, "{\"a\": \"b\"}" GLM_CALL(""), "C[{\"a\": \"b\"}]T[f {}]");
     check(glm, "\"Wait" GLM_CALL(""), "C[\"Wait]T[f {}]");
+    check_in((setting){glm, tools, .options.has_format = true}, "\"" GLM_CALL("") "\"",
+             "C[\"" GLM_CALL("") "\"]");
     check(harmony, "<|channel|>final<|message|>[\"<|end|>\"]<|end|>", "C[[\"<|end|>\"]]");
 }
 
@@ -441,7 +443,7 @@ static void check_continued(const char *before, const char *begun, const char *r
         string_format("{{ tools }}{%% for m in messages %%}%s{{ m.content }}{%% endfor %%}", before);
     char *messages = string_format(
         "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"content\": \"%s\"}]", begun);
-    sluice_reply_options options = {SLUICE_CALLS_STREAMED, (const char *[]){"ab"}, 1};
+    sluice_reply_options options = {SLUICE_CALLS_STREAMED, (const char *[]){"ab"}, .stop_string_count = 1};
     check_in((setting){template, tools, messages, "{\"continue_final_message\": true}", .options = options},
              reply, expected);
     free(template);

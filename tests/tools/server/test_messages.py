@@ -132,8 +132,11 @@ def test_the_model_is_told_of_an_image_in_a_result(server):
     count = server.json(RESPONSES, {"input": items, "think": False})["usage"]["input_tokens"]
     assert_last_prompt(server, count, told | {"messages": user("ho") + told["messages"][1:]})
 
-    shown = chat([{"type": "image_url", "image_url": {"url": "data:,"}}]) | {"think": False}
-    assert server.json("/tokenize", shown) == server.json("/tokenize", told)
+    for kind, key in ("image_url", "image_url"), ("file", "file"), ("document", "source"):
+        shown = chat([{"type": kind, key: {"url": "data:,"}}]) | {"think": False}
+        assert server.json("/tokenize", shown) == server.json("/tokenize", told)
+    listing = chat([{"type": "file", "name": "a.txt"}]) | {"think": False}
+    assert "a.txt" in server.json("/detokenize", {"tokens": server.json("/tokenize", listing)["tokens"]})["prompt"]
 
 
 @pytest.mark.parametrize("thinking", [None, {"type": "disabled"}])

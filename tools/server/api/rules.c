@@ -166,6 +166,7 @@ bool read_answer_schema(request_reader *in, const parameter *row, json_t *value)
         return fail(in->error, SLUICE_E_ARGUMENT, "'%s' and '%s' both give a format; leave one out",
                     request->schema_key, in->key);
     request->schema_key = row->name;
+    request->job.has_format = true;
     return json_append_within(&request->schema, value, JSON_COMPACT, in->memory, in->error);
 }
 

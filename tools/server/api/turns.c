@@ -121,8 +121,9 @@ bool turns_finish(turn_builder *turns, bool ok) {
 #define LEFT_OUT "[An image or a file was left out here: this model reads only text.]"
 
 static bool leaves_out(const request_reader *in, const json_t *part) {
-    static const char *const media[] = {"image", "image_url", "input_image", "document", "input_file",
-                                        "audio", "audio_url", "input_audio", "video",    "video_url"};
+    static const char *const media[] = {"image",      "image_url", "input_image", "document",
+                                        "input_file", "audio",     "audio_url",   "input_audio",
+                                        "video",      "video_url", "file"};
     for (size_t i = 0; i < COUNT_OF(media); i++) {
         if (has_type(part, media[i])) {
             note(in->owner->notes, "a tool's result has '%.60s'; the model is told that it was left out",
@@ -146,11 +147,16 @@ bool turn_add_other(turn_builder *turns, const json_t *part) {
     return ok;
 }
 
-/* Each note is smaller than the part that it replaces. Here a result may be any JSON, in which "document" is
- * just a word. */
+/* In chat completions a result may be any JSON, such as a listing whose entries have these types. */
+static bool is_only_an_entry(const json_t *part) {
+    return (has_type(part, "file") && !json_is_object(json_member(part, "file"))) ||
+           (has_type(part, "document") && !json_is_object(json_member(part, "source")));
+}
+
+/* Each note is smaller than the part that it replaces. */
 static bool replace_media(const request_reader *in, json_t *parts) {
     for (size_t i = 0; i < json_array_size(parts); i++)
-        if (!has_type(json_array_get(parts, i), "document") && leaves_out(in, json_array_get(parts, i)) &&
+        if (!is_only_an_entry(json_array_get(parts, i)) && leaves_out(in, json_array_get(parts, i)) &&
             json_array_set_new(parts, i, json_string(LEFT_OUT)) != 0)
             return fail_memory(in->error);
     return true;
