@@ -7,8 +7,8 @@ packages:
 
 test:
 	@scripts/install-packages build test
-	@$(MAKE) $(PARALLEL) all test-programs forcing-program grammar-probe $(PYTHON_READY)
-	@$(MAKE) --no-print-directory check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
+	@$(MAKE) $(PARALLEL) $(PYTHON_READY) all test-programs forcing-program grammar-probe
+	@TEST_JOBS=$(JOBS) $(MAKE) --no-print-directory check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
 
 demo: packages
 	@$(MAKE) $(PARALLEL) all NVCC=
@@ -47,7 +47,8 @@ check-c: test-programs
 ifndef PYTHON
 PYTHON := $(BUILD)/venv/$(if $(filter windows,$(HOST)),Scripts,bin)/python
 PYTHON_READY := $(BUILD)/venv/complete
-SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
+# More workers than a small machine has cores, since many tests wait for a server or a timeout.
+SIDE_BY_SIDE := -n 4 --dist loadfile
 endif
 
 $(BUILD)/venv/complete: tests/requirements/test.txt
