@@ -225,6 +225,8 @@ static bool take_close(const call_block *self, markup_cursor *cursor) {
 static block_status read_next(call_block *self, written_text written) {
     bool starved;
     markup_cursor cursor = markup_at(written, self->at, &starved);
+    if (self->in_list)
+        markup_take(&cursor, "}"); /* Granite may write one too many */
     bool has_another = take_separator(self, &cursor), ok = has_another || take_close(self, &cursor);
     if (starved || !ok)
         return starved ? BLOCK_WAITS : BLOCK_MALFORMED;

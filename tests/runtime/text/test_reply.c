@@ -398,6 +398,9 @@ static void granite_names_its_tool_last_or_not_at_all(void **state) {
     check_made(streamed(granite), string_format("%s, \"name\": \"g\"}]", start),
                string_format("S[f ]A[f {\"n\": 1]C[%s, \"name\": \"g\"}]]", start));
     check_stays_text(granite, "<tool_call>[{\"arguments\": {\"other\": 1}}]");
+    check_made(whole(granite), string_format("%s, \"name\": \"f\"}}]", start),
+               string_copy("T[f {\"n\": 1}]"));
+    check_stays_text(granite, "<tool_call>[{\"name\": \"f\"}}, 2]");
     check_made(
         (setting){granite, "[{\"name\": \"f\"}, {\"name\": \"g\"}]", .options.calls = SLUICE_CALLS_STREAMED},
         string_format("%s}]", start), string_format("C[%s}]]", start));
