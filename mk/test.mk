@@ -19,12 +19,12 @@ check: check-c check-python
 
 # ---- C ----
 
-# ONLY=tests/runtime/store, say, narrows the tests to that folder.
+# ONLY=tests/runtime/store, say, narrows the tests to that folder. WITHOUT=draft leaves test_draft.c out.
 ONLY ?= tests
 C_TEST_SOURCES := $(call sources,tests,test_*.c)
 C_TESTS := $(patsubst %.c,$(BUILD)/%$(EXE),$(C_TEST_SOURCES))
 # Those of tests/cuda need a driver, and mk/cuda.mk runs them.
-CHOSEN_C_TESTS := $(filter-out $(BUILD)/tests/cuda/%,$(filter $(patsubst %,$(BUILD)/%%,$(ONLY)),$(C_TESTS)))
+CHOSEN_C_TESTS := $(filter-out $(BUILD)/tests/cuda/% $(addprefix %/test_,$(addsuffix $(EXE),$(WITHOUT))),$(filter $(patsubst %,$(BUILD)/%%,$(ONLY)),$(C_TESTS)))
 SUPPORT_OBJECTS := $(call objects,$(wildcard tests/support/*.c))
 TEST_OBJECTS := $(SUPPORT_OBJECTS) $(call objects,$(C_TEST_SOURCES))
 

@@ -12,11 +12,15 @@ windows:
 dist-windows: windows
 	@$(MAKE) $(PARALLEL) $(FOR_WINDOWS) zip
 
+# These test portable logic through thousands of passes, which take ten times as long under Wine.
+NOT_UNDER_WINE ?= kv_cache batches follower draft step
+
 test-windows: all $(PYTHON_READY)
 	@scripts/install-packages windows wine cuda
 	@$(MAKE) $(PARALLEL) $(FOR_WINDOWS) test-programs strict-program zip standin
 	+@$(call with_two_architectures,$(FOR_WINDOWS) narrow-backend)
-	@scripts/with-wine $(CACHE)/wine $(MAKE) --no-print-directory $(FOR_WINDOWS) check-c RUNNER=wine
+	@scripts/with-wine $(CACHE)/wine $(MAKE) --no-print-directory $(FOR_WINDOWS) check-c RUNNER=wine \
+	    WITHOUT='$(NOT_UNDER_WINE)'
 	scripts/with-wine $(CACHE)/wine $(PYTHON) -m pytest -q --sluice $(PROGRAM) -m wine tests/base/windows
 
 ifeq ($(SYSTEM),windows)
