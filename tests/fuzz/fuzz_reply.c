@@ -95,7 +95,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         sluice_chat chat = {"[{\"role\": \"user\", \"content\": \"?\"}]", parts.of[TOOLS].bytes, NULL};
         const char *stop = parts.of[STOP].bytes;
         for (sluice_reply_calls mode = SLUICE_CALLS_WHOLE; mode <= SLUICE_CALLS_STREAMED; mode++)
-            compare_cuts(text, &chat, &(sluice_reply_options){mode, &stop, stop != NULL}, &reply);
+            compare_cuts(text, &chat, &(sluice_reply_options){mode, &stop, stop != NULL, size % 2}, &reply);
         buffer_free(&reply);
     }
     parts_free(&parts);

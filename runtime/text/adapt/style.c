@@ -41,8 +41,8 @@ bool style_names(const chat_style *style, const char *word) {
 
 typedef struct {
     template_quirk quirk; /* of a template that fails */
+    unsigned unless;      /* quirks that make the question pointless */
     const char *messages;
-    unsigned unless;   /* quirks that make the question pointless */
     const char *tools; /* or NULL for the usual one */
 } sample;
 
@@ -52,28 +52,35 @@ static const sample SAMPLES[] = {
      .messages = SAYS("system", "@1") "," SAYS("system", "@2") "," USER "," SAYS("system", "@3")},
     {DROPS_LATER_DEVELOPER,
      .messages = SAYS("system", "@1") "," SAYS("developer", "@2") "," USER "," SAYS("developer", "@3")},
-    {SYSTEM_NEEDS_LAST_USER, SAYS("system", "@1") "," USER "," ASSISTANT, .unless = DROPS_SYSTEM},
+    {SYSTEM_NEEDS_LAST_USER, .messages = SAYS("system", "@1") "," USER "," ASSISTANT, .unless = DROPS_SYSTEM},
     {NEEDS_ALTERNATION, .messages = SAYS("user", "@1") "," SAYS("user", "@2")},
-    {NEEDS_USER, SAYS("system", "@1"), .unless = DROPS_SYSTEM, .tools = "[]"},
+    {NEEDS_USER, .messages = SAYS("system", "@1"), .unless = DROPS_SYSTEM, .tools = "[]"},
     {DROPS_OTHER_ROLES, .messages = USER "," SAYS("stranger", "@1")},
 
-    {DROPS_TOOLS, USER, .tools = USUAL_TOOL("@1")},
-    {TOOLS_NEED_FIRST_USER, SAYS("system", "@1"), .unless = DROPS_TOOLS | DROPS_SYSTEM | NEEDS_USER},
-    {NEEDS_DESCRIPTION, USER, DROPS_TOOLS, TOOL("\"name\": \"@1\", " TAKES_TEXT)},
-    {NEEDS_PARAMETERS, USER, DROPS_TOOLS, TOOL("\"name\": \"@1\", " DESCRIBED)},
-    {NEEDS_TEXT_DEFAULTS, USER, DROPS_TOOLS,
-     TOOL("\"name\": \"@1\", " DESCRIBED ", " TAKES("\"type\": \"integer\", \"enum\": [1], \"default\": 1"))},
+    {DROPS_TOOLS, .messages = USER, .tools = USUAL_TOOL("@1")},
+    {TOOLS_NEED_FIRST_USER, .messages = SAYS("system", "@1"),
+     .unless = DROPS_TOOLS | DROPS_SYSTEM | NEEDS_USER},
+    {NEEDS_DESCRIPTION, .messages = USER, .unless = DROPS_TOOLS,
+     .tools = TOOL("\"name\": \"@1\", " TAKES_TEXT)},
+    {NEEDS_PARAMETERS, .messages = USER, .unless = DROPS_TOOLS,
+     .tools = TOOL("\"name\": \"@1\", " DESCRIBED)},
+    {NEEDS_TEXT_DEFAULTS, .messages = USER, .unless = DROPS_TOOLS,
+     .tools = TOOL("\"name\": \"@1\", " DESCRIBED
+                   ", " TAKES("\"type\": \"integer\", \"enum\": [1], \"default\": 1"))},
 
-    {DROPS_SECOND_CALL, USER "," CALLS("", CALL("call00001", "@1") "," CALL("call00002", "@2")),
+    {DROPS_SECOND_CALL, .messages = USER "," CALLS("", CALL("call00001", "@1") "," CALL("call00002", "@2")),
      .unless = DROPS_CALLS},
-    {DROPS_CONTENT_OR_CALLS, USER "," CALLS("@1", CALL("call00001", "@2")), .unless = DROPS_CALLS},
-    {DROPS_CALL_IDS, USER "," CALLS("", CALL("call000@1", "")), .unless = DROPS_CALLS},
+    {DROPS_CONTENT_OR_CALLS, .messages = USER "," CALLS("@1", CALL("call00001", "@2")),
+     .unless = DROPS_CALLS},
+    {DROPS_CALL_IDS, .messages = USER "," CALLS("", CALL("call000@1", "")), .unless = DROPS_CALLS},
 
     {DROPS_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("\"@1\"")},
-    {DROPS_STRAY_RESULTS, USER "," ASSISTANT "," RESULT("\"content\": \"@1\""), .unless = DROPS_RESULTS},
+    {DROPS_STRAY_RESULTS, .messages = USER "," ASSISTANT "," RESULT("\"content\": \"@1\""),
+     .unless = DROPS_RESULTS},
     {DROPS_OBJECT_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("{\"x\": \"@1\"}")},
     {DROPS_ARRAY_RESULTS, .messages = USER "," ONE_CALL("") "," NAMED_RESULT("[{\"x\": \"@1\"}]")},
-    {NEEDS_RESULT_NAMES, USER "," ONE_CALL("") "," RESULT("\"content\": \"@1\""), .unless = DROPS_RESULTS},
+    {NEEDS_RESULT_NAMES, .messages = USER "," ONE_CALL("") "," RESULT("\"content\": \"@1\""),
+     .unless = DROPS_RESULTS},
 };
 
 typedef struct {

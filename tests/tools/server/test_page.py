@@ -44,7 +44,7 @@ def test_the_key_the_map_and_the_figures(sluice, page):
         page.wait_for("[data-tier='2']", "^16$")
         assert page.evaluate("$('map').getContext('2d').getImageData(2, 2, 1, 1).data[3]") == 255
         page.type("#input", "~" * 80 + ENTER)
-        page.wait_for(".footer.failed", "context of 64")
+        page.wait_for(".footer.failed", "context length is 64 tokens")
 
 
 def test_stop_ends_the_work(sluice, page, tmp_path):
