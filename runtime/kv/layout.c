@@ -1,8 +1,9 @@
 #include "runtime/kv/layout.h"
 
 #include "base/elastic.h"
+#include "base/prefetch.h"
 
-enum { LANDMARK_SPACING = 16, CACHE_LINE = 64 };
+enum { LANDMARK_SPACING = 16 };
 
 void kv_layout_add(kv_layout *layout, state_spec spec) {
     kv_layer *layer = &layout->layers[layout->layer_count++], *next = layer + 1;
