@@ -128,6 +128,7 @@ typedef struct {
     uint32_t streams;           /* the residual is this many vectors of `hidden` */
     float norm_eps, embedding_scale, residual_scale, logit_scale;
     bool tied_head;       /* the embedding serves as the head */
+    bool rotated;         /* every quantized matrix is, as container/rotation.h says; spares are not */
     experts_desc experts; /* the same in every routed layer, since all slabs share a layout */
     hyper_desc hyper;     /* all zeros with one stream */
     layer_desc layers[MAX_LAYERS];

@@ -47,6 +47,8 @@ static bool has_own_blocks(const model_desc *desc, const layer_desc *layer) {
 }
 
 uint32_t description_format(const model_desc *desc) {
+    if (desc->rotated)
+        return 3;
     bool later = has_later_field(MODEL_FIELDS, desc);
     for (const layer_desc *layer = desc->layers; layer < desc->layers + desc->layer_count; layer++)
         later = later || has_later_field(LAYER_FIELDS, layer) || has_own_blocks(desc, layer);

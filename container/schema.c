@@ -44,6 +44,7 @@ const schema_field MODEL_FIELDS[] = {
     FLAG(model_desc, tied_head),
     {FIELD(model_desc, prediction_layers, FIELD_COUNT), .most = MAX_PREDICTION_LAYERS, .later = true},
     {FIELD(model_desc, streams, FIELD_COUNT), .most = MAX_STREAMS, .later = true, .absent = 1},
+    {FIELD(model_desc, rotated, FIELD_FLAG), .most = 1, .later = true},
     {0},
 };
 

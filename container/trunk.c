@@ -4,6 +4,7 @@
 
 #include "base/parallel_job.h"
 #include "container/catalog.h"
+#include "container/rotation.h"
 
 static const piece *first_tensor(const container *file) {
     return container_catalog(file)->pieces;
@@ -200,14 +201,15 @@ static bool read_band(const host_trunk *trunk, os_file *source, uint32_t token, 
 bool trunk_embedding_row(const host_trunk *trunk, os_file *source, uint32_t token, void *scratch,
                          float *values, sluice_error *error) {
     const piece *embedding = container_tensor(trunk->file, NO_LAYER, ROLE_EMBEDDING);
+    bool rotated = container_description(trunk->file)->rotated;
     if (is_kept(trunk, embedding)) {
         matrix rows = trunk_matrix(trunk, NO_LAYER, ROLE_EMBEDDING);
-        matrix_read_row(&rows, token, values);
+        matrix_read_original_row(&rows, rotated, token, values);
         return true;
     }
     if (!read_band(trunk, source, token, scratch, error))
         return false;
-    matrix_read_row(&(matrix){scratch, embedding->type, TILE_ROWS, embedding->columns}, token % TILE_ROWS,
-                    values);
+    matrix band = {scratch, embedding->type, TILE_ROWS, embedding->columns};
+    matrix_read_original_row(&band, rotated, token % TILE_ROWS, values);
     return true;
 }

@@ -56,12 +56,17 @@ weight_group matrix_read_group(const matrix *weights, uint32_t row, uint32_t ind
     return group;
 }
 
+void matrix_decode_group(const matrix *weights, uint32_t row, uint32_t index, float values[GROUP_SIZE]) {
+    weight_group group = matrix_read_group(weights, row, index);
+    for (size_t i = 0; i < GROUP_SIZE; i++)
+        values[i] = group.scale * ((float)group.codes[i] - group.zero);
+}
+
 static void decode_tiles(const matrix *weights, uint32_t row, float *values) {
     for (uint32_t column = 0; column < weights->columns; column += GROUP_SIZE) {
-        weight_group group = matrix_read_group(weights, row, column / GROUP_SIZE);
-        size_t count = min_u64(GROUP_SIZE, weights->columns - column);
-        for (size_t i = 0; i < count; i++)
-            values[column + i] = group.scale * ((float)group.codes[i] - group.zero);
+        float group[GROUP_SIZE];
+        matrix_decode_group(weights, row, column / GROUP_SIZE, group);
+        memcpy(values + column, group, min_u64(GROUP_SIZE, weights->columns - column) * sizeof *group);
     }
 }
 

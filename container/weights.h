@@ -115,6 +115,9 @@ typedef struct {
 /* Group `index` of a row of a quantized matrix. */
 weight_group matrix_read_group(const matrix *weights, uint32_t row, uint32_t index);
 
+/* The same as floats, padding included. */
+void matrix_decode_group(const matrix *weights, uint32_t row, uint32_t index, float values[GROUP_SIZE]);
+
 /* Writes `columns` floats. */
 void matrix_read_row(const matrix *weights, uint32_t row, float *values);
 

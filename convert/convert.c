@@ -94,8 +94,8 @@ static bool carry_over(conversion *self, const source_view *view, const row_run 
     return true;
 }
 
-static bool quantize_run(const importance_matrix *calibration, const matrix_slot *slot, const row_run *run,
-                         sluice_error *error) {
+static bool quantize_run(const job *work, const matrix_slot *slot, const row_run *run, sluice_error *error) {
+    const importance_matrix *calibration = work->calibration;
     error_costs costs = {0};
     float *room = NULL;
     if (calibration && type_heeds_costs(slot->type)) {
@@ -104,8 +104,7 @@ static bool quantize_run(const importance_matrix *calibration, const matrix_slot
             return fail_memory(error);
         costs = importance_costs(calibration, slot->piece, slot->index, room);
     }
-    bool ok = quantize_rows(slot->type, run->values, run->count, slot->columns, &costs, run->encoded,
-                            run->loss, error);
+    bool ok = encode_run(work->spec.desc, slot, run, &costs, error);
     free(room);
     return ok;
 }
@@ -121,7 +120,7 @@ static bool encode_rows(void *context, const matrix_slot *slot, const row_run *r
         warn_of_requantizing(self, view.source);
     if (!view_read(self->source, &view, run->first, run->count, run->values, error))
         return false;
-    return quantize_run(self->job.calibration, slot, run, error) ||
+    return quantize_run(&self->job, slot, run, error) ||
            fail_in(error, "%s: tensor %s", self->job.inputs->name, view.source->name);
 }
 

@@ -32,6 +32,13 @@ typedef struct {
     workspace spaces[MAX_WORKERS];
 } pipeline_state;
 
+bool encode_run(const model_desc *desc, const matrix_slot *slot, const row_run *run, const error_costs *costs,
+                sluice_error *error) {
+    bool rotated = desc->rotated && slot->piece->kind != PIECE_SPARE;
+    return (rotated ? quantize_rotated_rows : quantize_rows)(
+        slot->type, run->values, run->count, slot->columns, costs, run->encoded, run->loss, error);
+}
+
 static uint32_t widest_row(const pipeline *self) {
     size_t count;
     const piece *pieces = writer_pieces(self->writer, &count);

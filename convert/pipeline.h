@@ -25,6 +25,10 @@ typedef struct {
     quantize_loss *loss; /* is added to */
 } row_run;
 
+/* Encodes the run's `values` as the model stores the slot. `costs` may be NULL. */
+bool encode_run(const model_desc *desc, const matrix_slot *slot, const row_run *run, const error_costs *costs,
+                sluice_error *error);
+
 typedef struct {
     /* Called from many threads. What it writes must not depend on how a matrix is cut into runs. */
     bool (*encode)(void *context, const matrix_slot *slot, const row_run *run, sluice_error *error);

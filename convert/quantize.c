@@ -7,6 +7,7 @@
 #include "base/checked.h"
 #include "base/error.h"
 #include "base/half.h"
+#include "container/rotation.h"
 #include "convert/quantize/tile.h"
 
 /* The floor on a column's importance, relative to the largest in its group. It covers columns that the
@@ -240,6 +241,28 @@ bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_
     bool ok = ENCODERS[type].encode(&job, loss);
     free(job.errors);
     return ok || fail_values(type, values, (size_t)rows * columns, error);
+}
+
+bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
+                           const error_costs *costs, void *encoded, quantize_loss *loss,
+                           sluice_error *error) {
+    (void)costs;
+    if (!weight_is_quantized(type))
+        return quantize_rows(type, values, rows, columns, NULL, encoded, loss, error);
+    uint32_t width = (uint32_t)round_up(columns, GROUP_SIZE);
+    float *band = malloc((size_t)TILE_ROWS * width * sizeof *band);
+    bool ok = band || fail_memory(error);
+    for (uint32_t first = 0; ok && first < rows; first += TILE_ROWS) {
+        uint32_t count = (uint32_t)min_u64(TILE_ROWS, rows - first);
+        for (size_t row = 0; row < count; row++)
+            for (uint32_t column = 0; column < columns; column += GROUP_SIZE)
+                rotate_group(values + (first + row) * columns + column, columns - column,
+                             band + row * width + column);
+        ok = quantize_rows(type, band, count, width, NULL,
+                           (uint8_t *)encoded + matrix_bytes(type, first, columns), loss, error);
+    }
+    free(band);
+    return ok;
 }
 
 /* Fills one row of a tile from the group that starts at `column`. */

@@ -30,6 +30,10 @@ bool type_heeds_costs(weight_type type);
 bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
                    const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error);
 
+/* The same for a rotated model. A correlation must be that of the rotated inputs. */
+bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
+                           const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error);
+
 /* Weights that are int4 already: w = scale * (code - zero). */
 typedef struct {
     const uint8_t *codes;   /* [rows][columns], each 0 to 15 */

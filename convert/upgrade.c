@@ -155,8 +155,7 @@ static bool encode_rows(void *context, const matrix_slot *slot, const row_run *r
     if (!original)
         return spares_read(self->spares, slot->piece, slot->index, slot->bias, run->first, run->count,
                            run->values, error) &&
-               (quantize_rows(slot->type, run->values, run->count, slot->columns, NULL, run->encoded,
-                              run->loss, error) ||
+               (encode_run(self->work->spec.desc, slot, run, NULL, error) ||
                 fail_in(error, "%s", container_path(self->old)));
     uint64_t start = original->kind == PIECE_SLAB
                          ? slot->offset

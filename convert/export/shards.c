@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/os.h"
+#include "container/rotation.h"
 #include "container/trunk.h"
 
 enum { WINDOW_VALUES = 1 << 24, HEADER_SIZE_BYTES = 8 };
@@ -65,7 +66,7 @@ static void scatter(exporter *self, const matrix *weights, const source_view *vi
     for (uint32_t r = 0; r < weights->rows; r++) {
         if (!view->transposed && !holds_row(window, selection_at(&view->rows, r)))
             continue;
-        matrix_read_row(weights, r, self->row);
+        matrix_read_original_row(weights, container_description(self->file)->rotated, r, self->row);
         for (uint32_t c = 0; c < weights->columns; c++) {
             uint64_t row = selection_at(&view->rows, view->transposed ? c : r);
             uint64_t column = selection_at(&view->columns, view->transposed ? r : c);

@@ -73,6 +73,10 @@ static layer_desc describe_prediction_layer(const model_desc *desc) {
     return layer;
 }
 
+void recipe_set_rotated(recipe *self, bool rotated) {
+    self->desc.rotated = rotated;
+}
+
 bool recipe_offers_prediction(const recipe *self) {
     return self->offered_layers > 0;
 }
@@ -99,6 +103,7 @@ bool recipe_add_prediction_layers(recipe *self, sluice_error *error) {
 /* Takes from the description of a container what its config does not decide. */
 static void follow(recipe *self, const model_desc *stored) {
     self->desc.tied_head &= stored->tied_head;
+    self->desc.rotated = stored->rotated;
     /* Earlier releases stored this epsilon for every model with latent attention. */
     for (uint32_t i = 0; i < self->desc.layer_count; i++)
         if (self->desc.layers[i].mixer == MIXER_LATENT && stored->layers[i].latent.norm_eps == 1e-6f)

@@ -17,6 +17,9 @@ typedef struct recipe recipe;
 recipe *recipe_create(const json_t *config, uint32_t layer_limit, sluice_error *error);
 void recipe_free(recipe *self);
 
+/* A recipe starts unrotated. */
+void recipe_set_rotated(recipe *self, bool rotated);
+
 /* Whether the config counts any prediction layers. */
 bool recipe_offers_prediction(const recipe *self);
 /* Appends them, or after a failure none. recipe_bind does that for a checkpoint with any. */

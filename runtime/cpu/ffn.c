@@ -84,8 +84,8 @@ static void inner_task(const void *context, size_t item, uint32_t thread) {
         float *inner = keep_floats ? row_values(&work->inner, task.inner_row + t) + task.first_row : gates;
         kernels->activate(inner, gates, ups, rows, task.job->activation);
         if (quantized)
-            kernels->quantize(inner, rows,
-                              row_groups(&work->inner, task.inner_row + t) + task.first_row / GROUP_SIZE);
+            quantize_inputs(work->p, inner, rows,
+                            row_groups(&work->inner, task.inner_row + t) + task.first_row / GROUP_SIZE);
     }
 }
 

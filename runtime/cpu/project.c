@@ -51,7 +51,7 @@ static void prepare_row(const void *context, size_t row, uint32_t thread) {
         }
         if (from != to || input.scale != 1)
             kernels->scale(to, from, input.scale, input.width);
-        kernels->quantize(to, input.width, row_groups(work->rows, head));
+        quantize_inputs(work->p, to, input.width, row_groups(work->rows, head));
     }
 }
 

@@ -28,6 +28,13 @@ static inline const void *row_for(const activations *rows, size_t row, const mat
     return weight_is_quantized(weights->type) ? (const void *)row_groups(rows, row) : row_values(rows, row);
 }
 
+/* Rounds values to the int8 groups that the model's quantized matrices take. */
+static inline void quantize_inputs(const cpu_pass *p, const float *values, size_t count,
+                                   input_group *groups) {
+    (p->cpu->program->desc->rotated ? p->kernels->quantize_rotated : p->kernels->quantize)(values, count,
+                                                                                           groups);
+}
+
 /* Room for an input with `heads` to a row. It uses the value's own floats if they need no change. */
 activations carve_input(const cpu_pass *p, scratch *space, op_input input, uint32_t heads);
 /* Normalizes, scales and quantizes the input into that room. */

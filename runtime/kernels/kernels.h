@@ -69,6 +69,8 @@ typedef struct {
 
     /* Fills ceil(count / GROUP_SIZE) groups. */
     void (*quantize)(const float *values, size_t count, input_group *groups);
+    /* The same after rotate_group(), for a rotated model. */
+    void (*quantize_rotated)(const float *values, size_t count, input_group *groups);
     void (*matmul[WEIGHT_TYPES])(const matmul_job *job);
 
     /* f16 rounds to nearest even. */

@@ -1,5 +1,6 @@
 /* Every kernel in plain C: the reference for the others, and what runs where none of them can. */
 #include "base/checked.h"
+#include "container/rotation.h"
 #include "runtime/kernels/tables.h"
 
 #include <string.h>
@@ -20,6 +21,14 @@ static void quantize_group(const float *values, size_t count, input_group *group
 static void quantize(const float *values, size_t count, input_group *groups) {
     for (size_t i = 0; i < count; i += GROUP_SIZE)
         quantize_group(values + i, min_u64(count - i, GROUP_SIZE), groups++);
+}
+
+static void quantize_rotated(const float *values, size_t count, input_group *groups) {
+    for (size_t i = 0; i < count; i += GROUP_SIZE) {
+        float rotated[GROUP_SIZE];
+        rotate_group(values + i, count - i, rotated);
+        quantize_group(rotated, GROUP_SIZE, groups++);
+    }
 }
 
 static float group_product(const weight_group *weights, const input_group *input) {
@@ -203,6 +212,7 @@ static void activate(float *out, const float *gates, const float *ups, size_t co
 void fill_plain(cpu_kernels *kernels) {
     *kernels = (cpu_kernels){
         .quantize = quantize,
+        .quantize_rotated = quantize_rotated,
         .delta_rule = delta_rule,
         .dot = dot,
         .max = max,

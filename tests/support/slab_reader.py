@@ -13,6 +13,7 @@ NO_LAYER = 0xFFFFFFFF
 DESCRIPTION, TENSOR_TABLE, SLAB_TABLE, SPARE_TABLE, MANIFEST = 0, 32, 33, 34, 35
 TYPES = ("f32", "bf16", "q8", "q6", "q4", "q2")
 TILE_BYTES = {"q8": 1056, "q6": 816, "q4": 560, "q2": 304}
+ROTATION_SIGNS = 0x963C5AF066CCAA00
 TENSOR_RECORD = "<IHHIIIIQQQ"
 
 
@@ -43,7 +44,12 @@ def decode_tiles(type_name, tiles):
     return scales[..., None] * (codes - zeros[..., None])
 
 
-def decode(type_name, data, rows, columns):
+def rotation_matrix():
+    signs = [-1 if ROTATION_SIGNS >> j & 1 else 1 for j in range(64)]
+    return np.array([[(-1) ** (i & j).bit_count() * signs[j] / 8 for j in range(64)] for i in range(64)])
+
+
+def decode(type_name, data, rows, columns, rotated=False):
     """The matrix at the start of `data`, as float32."""
     data = np.frombuffer(data, np.uint8, matrix_bytes(type_name, rows, columns))
     if type_name == "f32":
@@ -51,6 +57,8 @@ def decode(type_name, data, rows, columns):
     if type_name == "bf16":
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(rows, columns)
     tiles = decode_tiles(type_name, data.reshape(-1, TILE_BYTES[type_name]))
+    if rotated:
+        tiles = (tiles @ rotation_matrix()).astype(np.float32)
     bands = tiles.reshape(-(-rows // 16), -1, 16, 64).transpose(0, 2, 1, 3)
     return bands.reshape(len(bands) * 16, -1)[:rows, :columns]
 
@@ -62,13 +70,14 @@ class Container:
         self.data = Path(path).read_bytes()
         magic, version, entry_count, required, _, size, self.alignment = struct.unpack_from("<8sIIQQQQ", self.data)
         assert (magic, required, size) == (MAGIC, 0, len(self.data))
-        assert version in (1, 2)
+        assert version in (1, 2, 3)
         (self.identity,) = struct.unpack_from("<Q", self.data, 4088)
         self.checked(0, 4088, self.identity)
         self.slab_types = [TYPES[number] for number in self.data[48:51]]
         entries = struct.iter_unpack("<5Q", self.data[88 : 88 + 40 * entry_count])
         self.entries = {kind: rest for kind, *rest in entries}
         self.description = json.loads(self.section(DESCRIPTION))
+        self.rotated = self.description.get("rotated", False)
         self.tensors = {(layer, role): rest for layer, role, *rest in self.table(TENSOR_TABLE, TENSOR_RECORD)}
         self.slabs = {(layer, expert): rest for layer, expert, *rest in self.table(SLAB_TABLE, "<IIQQQ")}
         spares = self.table(SPARE_TABLE, TENSOR_RECORD + "192s")
@@ -94,9 +103,9 @@ class Container:
         type_number, flags, count, rows, columns, *place = record
         assert flags == 0
         data = self.checked(*place)
-        return np.stack(
-            [decode(TYPES[type_number], data[i * len(data) // count :], rows, columns) for i in range(count)]
-        )
+        rotated = self.rotated and record not in self.spares.values()
+        starts = range(0, len(data), len(data) // count)
+        return np.stack([decode(TYPES[type_number], data[start:], rows, columns, rotated) for start in starts])
 
     def expert(self, layer, expert):
         """Gate, up and down, and then their biases if there are any."""
@@ -107,7 +116,7 @@ class Container:
             parts += [("f32", 1, rows) for _, rows, _ in parts]
         offset, arrays = 0, []
         for type_name, rows, columns in parts:
-            arrays.append(decode(type_name, data[offset:], rows, columns))
+            arrays.append(decode(type_name, data[offset:], rows, columns, self.rotated))
             offset += -(-matrix_bytes(type_name, rows, columns) // 64) * 64
         return arrays
 

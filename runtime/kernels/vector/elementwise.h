@@ -3,6 +3,8 @@
 #ifndef RUNTIME_KERNELS_VECTOR_ELEMENTWISE_H
 #define RUNTIME_KERNELS_VECTOR_ELEMENTWISE_H
 
+#include "container/rotation.h"
+
 /* Adding this rounds a small float to a whole number, which then fills the low bits of the sum. */
 #define ROUNDER 0x1.8p23F
 
@@ -53,14 +55,55 @@ INLINE void quantize_group(const float *values, input_group *group) {
     group->centering[1] = (int16_t)(-8 * (group->code_sum - first_places));
 }
 
-KERNEL void quantize(const float *values, size_t count, input_group *groups) {
-    for (; count >= GROUP_SIZE; count -= GROUP_SIZE, values += GROUP_SIZE)
-        quantize_group(values, groups++);
-    if (count) {
-        float padded[GROUP_SIZE] = {0};
-        memcpy(padded, values, count * sizeof *values);
-        quantize_group(padded, groups);
+/* A stage of the Hadamard transform whose pairs lie within a vector. */
+INLINE vfloat butterfly(vfloat values, unsigned stride) {
+    vfloat partners, signs;
+    UNROLLED_FOR (unsigned lane = 0; lane < LANES; lane++) {
+        partners[lane] = values[lane ^ stride];
+        signs[lane] = lane & stride ? -1 : 1;
     }
+    return fused(values, signs, partners);
+}
+
+INLINE void quantize_rotated_group(const float *values, input_group *group) {
+    vfloat rotated[GROUP_VECTORS];
+    UNROLLED_FOR (unsigned v = 0; v < GROUP_VECTORS; v++) {
+        vfloat factors;
+        UNROLLED_FOR (unsigned lane = 0; lane < LANES; lane++)
+            factors[lane] = rotation_factor(v * LANES + lane);
+        rotated[v] = load(values + v * LANES) * factors;
+        UNROLLED_FOR (unsigned stride = 1; stride < LANES; stride *= 2)
+            rotated[v] = butterfly(rotated[v], stride);
+    }
+    UNROLLED_FOR (unsigned stride = 1; stride < GROUP_VECTORS; stride *= 2)
+        UNROLLED_FOR (unsigned v = 0; v < GROUP_VECTORS; v++)
+            if (!(v & stride)) {
+                vfloat a = rotated[v], b = rotated[v + stride];
+                rotated[v] = a + b;
+                rotated[v + stride] = a - b;
+            }
+    quantize_group((const float *)rotated, group);
+}
+
+INLINE void quantize_groups(const float *values, size_t count, input_group *groups, bool rotating) {
+    float padded[GROUP_SIZE];
+    for (size_t first = 0; first < count; first += GROUP_SIZE) {
+        const float *group = values + first;
+        if (count - first < GROUP_SIZE)
+            group = memcpy(memset(padded, 0, sizeof padded), group, (count - first) * sizeof *values);
+        if (rotating)
+            quantize_rotated_group(group, groups++);
+        else
+            quantize_group(group, groups++);
+    }
+}
+
+KERNEL void quantize(const float *values, size_t count, input_group *groups) {
+    quantize_groups(values, count, groups, false);
+}
+
+KERNEL void quantize_rotated(const float *values, size_t count, input_group *groups) {
+    quantize_groups(values, count, groups, true);
 }
 
 KERNEL float dot(const float *a, const float *b, size_t count) {
@@ -169,6 +212,7 @@ KERNEL void activate(float *out, const float *gates, const float *ups, size_t co
 
 static void fill_elementwise(cpu_kernels *kernels) {
     kernels->quantize = quantize;
+    kernels->quantize_rotated = quantize_rotated;
     kernels->dot = dot;
     kernels->max = max;
     kernels->exp_sum = exp_sum;

@@ -1,4 +1,5 @@
 /* Activation quantizing and matrix products. matrix_read_row() defines what the weights are. */
+#include "container/rotation.h"
 #include "tests/runtime/kernels/harness.h"
 
 static void randomize_tile(harness *self, uint8_t *tile, const weight_format *format) {
@@ -85,6 +86,33 @@ static void check_quantize(harness *self, size_t count) {
     end_case(self);
 }
 
+static void check_rotated_group(harness *self, const input_group *group, const float *values, size_t count) {
+    for (size_t i = 0; i < GROUP_SIZE; i++) {
+        double sum = 0;
+        for (size_t j = 0; j < min_u64(count, GROUP_SIZE); j++)
+            sum += (__builtin_popcountll(i & j) + (ROTATION_SIGNS >> j)) % 2 ? -values[j] : values[j];
+        expect(self, fabs(group->codes[i] * (double)group->scale - sum / 8) <= 0.5001 * group->scale,
+               "a code");
+    }
+}
+
+static void check_quantize_rotated(harness *self, size_t count) {
+    begin_case(self, "rotate and quantize %zu", count);
+    size_t groups = ceil_div(count, GROUP_SIZE);
+    input_group *got = new_bytes(self, groups * sizeof *got), *plain = new_bytes(self, groups * sizeof *got);
+    float *values = random_floats(self, count, 1);
+    self->kernels.quantize_rotated(values, count, got);
+    self->plain.quantize_rotated(values, count, plain);
+    expect_bits(self, got, plain, groups * sizeof *got, "plain C's groups");
+    for (size_t g = 0; g < groups; g++)
+        check_rotated_group(self, &got[g], values + g * GROUP_SIZE, count - g * GROUP_SIZE);
+    values[count - 1] = count % 2 ? NAN : INFINITY;
+    self->kernels.quantize_rotated(values, count, got);
+    for (size_t g = 0; g < groups; g++)
+        expect(self, !isnan(got[g].scale) == (g + 1 < groups), "where the scale is NaN");
+    end_case(self);
+}
+
 static double input_value(const void *input, size_t column, weight_type type) {
     if (!weight_is_quantized(type))
         return ((const float *)input)[column];
@@ -150,8 +178,10 @@ static void check_saturation(harness *self, weight_type type, uint8_t codes) {
 void check_matmul(harness *self) {
     static const uint32_t shapes[][3] = {{1, 1, 1},     {16, 64, 1},  {15, 63, 2},    {17, 65, 19},
                                          {100, 203, 5}, {48, 768, 3}, {3, 16411, 21}, {70, 9, 33}};
-    for (size_t count = 1; count < 200; count += 7)
+    for (size_t count = 1; count < 200; count += 7) {
         check_quantize(self, count);
+        check_quantize_rotated(self, count);
+    }
     for (weight_type type = 0; type < WEIGHT_TYPES; type++) {
         for (size_t s = 0; s < COUNT_OF(shapes); s++)
             check_shape(self, type, shapes[s][0], shapes[s][1], shapes[s][2]);
