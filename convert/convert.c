@@ -195,11 +195,11 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
                      (weight_supplier){encode_rows, self, .remote = inputs->hub != NULL}, error);
 }
 
-bool sluice_convert(const char *source, const char *output_path, const sluice_convert_options *options,
+bool convert_source(const sluice_converter *settings, const char *source, const char *output_path,
                     const sluice_monitor *monitor, sluice_convert_report *report, sluice_error *error) {
     conversion self = {0};
     bool ok =
-        job_begin(&self.job, output_path, options, monitor, error) && convert(&self, source, monitor, error);
+        job_begin(&self.job, output_path, settings, monitor, error) && convert(&self, source, monitor, error);
     free(self.spares);
     checkpoint_close(self.source);
     job_end(&self.job, report);

@@ -9,6 +9,7 @@
 #include "convert/report.h"
 
 static const char MIXED[] = "mixed";
+static const bool ROTATE_BY_DEFAULT = false;
 
 static bool parse_type(const char *name, const char *purpose, const char *more, weight_type *type,
                        sluice_error *error) {
@@ -33,9 +34,9 @@ weight_type job_trunk_type(void *context, uint32_t layer, tensor_role role, weig
     return self->mixed_trunk && tolerant ? WEIGHT_Q4 : usual;
 }
 
-bool job_begin(job *self, const char *path, const sluice_convert_options *options,
-               const sluice_monitor *monitor, sluice_error *error) {
-    *self = (job){.path = path, .options = options ? *options : (sluice_convert_options){0}};
+bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
+               sluice_error *error) {
+    *self = (job){.path = path, .options = settings->options, .rotation = settings->rotation};
     if (!path && !self->options.dry_run)
         return fail(error, SLUICE_E_ARGUMENT, "name the container to write, as in -o model.slab");
     self->mixed_trunk = self->options.trunk && string_equal_ignoring_case(self->options.trunk, MIXED);
@@ -76,6 +77,20 @@ static weight_type default_trunk(const container_spec *spec) {
     return has_narrow_experts ? WEIGHT_Q6 : WEIGHT_Q8;
 }
 
+/* A model of floats alone has nothing to rotate, and so stays in a format that older releases open. */
+static bool wants_rotation(const job *self) {
+    const container_types *types = &self->spec.types;
+    bool quantizes = weight_is_quantized(types->trunk) ||
+                     (self->spec.desc->experts.count && weight_is_quantized(types->experts[0]));
+    return quantizes && (self->rotation == SLUICE_AUTO ? ROTATE_BY_DEFAULT : self->rotation == SLUICE_ON);
+}
+
+bool job_allow_carrying_over(job *self) {
+    if (self->rotation == SLUICE_AUTO)
+        recipe_set_rotated(self->recipe, false);
+    return !self->spec.desc->rotated;
+}
+
 bool job_open(job *self, const char *source, const char *name, sluice_error *error) {
     self->inputs = origin_create(source, self->parallel, error);
     if (!self->inputs || !origin_read_json(self->inputs, name, MAX_CONFIG_BYTES,
@@ -92,6 +107,7 @@ bool job_open(job *self, const char *source, const char *name, sluice_error *err
     self->spec.desc = recipe_description(self->recipe);
     if (!self->options.trunk)
         self->spec.types.trunk = default_trunk(&self->spec);
+    recipe_set_rotated(self->recipe, wants_rotation(self));
     return true;
 }
 

@@ -2,16 +2,17 @@
 #ifndef CONVERT_JOB_H
 #define CONVERT_JOB_H
 
+#include "container/converter.h"
 #include "convert/family/recipe.h"
 #include "convert/importance.h"
 #include "convert/pipeline.h"
-#include "sluice/convert.h"
 
 #define MAX_CONFIG_BYTES (16 * MIB)
 
 typedef struct {
     const char *path; /* of the output */
     sluice_convert_options options;
+    sluice_switch rotation; /* as asked for; spec.desc->rotated is the decision */
     sluice_convert_report report;
     bool mixed_trunk;
     parallel_job *parallel;
@@ -25,8 +26,8 @@ typedef struct {
 } job;
 
 /* Checks the options. Call job_end() whatever comes of it. */
-bool job_begin(job *self, const char *path, const sluice_convert_options *options,
-               const sluice_monitor *monitor, sluice_error *error);
+bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
+               sluice_error *error);
 /* `report` may be NULL. */
 void job_end(job *self, sluice_convert_report *report);
 
@@ -38,11 +39,19 @@ bool job_open(job *self, const char *source, const char *name, sluice_error *err
 /* The same, given the config itself or where it is. */
 bool job_open_config(job *self, const char *config, sluice_error *error);
 
+/* Call this if some weights could be carried over exactly. It leaves the model unrotated, so that they can
+ * be, unless rotation was asked for: then it is false. */
+bool job_allow_carrying_over(job *self);
+
 /* Fills the run and is true, if the slot holds values that follow from the config. */
 bool copy_computed(const job *self, const matrix_slot *slot, const row_run *run);
 
 /* Plans the container and, unless this is a dry run, writes it. `source_name` says, with no date or local
  * path, where the weights come from, for a job that has no provenance yet. */
 bool job_write(job *self, const char *source_name, weight_supplier supplier, sluice_error *error);
+
+/* convert.c: one pass over a checkpoint or an older container. */
+bool convert_source(const sluice_converter *settings, const char *source, const char *output_path,
+                    const sluice_monitor *monitor, sluice_convert_report *report, sluice_error *error);
 
 #endif

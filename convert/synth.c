@@ -170,10 +170,11 @@ static bool synthesize(job *work, const char *config, sluice_error *error) {
            job_write(work, "random weights", (weight_supplier){encode_random, work, .remote = false}, error);
 }
 
-bool sluice_synth(const char *config, const char *output_path, const sluice_convert_options *options,
-                  const sluice_monitor *monitor, sluice_convert_report *report, sluice_error *error) {
+bool sluice_converter_synth(sluice_converter *converter, const char *config, const char *output_path,
+                            const sluice_monitor *monitor, sluice_convert_report *report,
+                            sluice_error *error) {
     job work;
-    bool ok = job_begin(&work, output_path, options, monitor, error) && synthesize(&work, config, error);
+    bool ok = job_begin(&work, output_path, converter, monitor, error) && synthesize(&work, config, error);
     job_end(&work, report);
     return ok;
 }

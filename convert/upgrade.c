@@ -34,11 +34,13 @@ bool detect_container(const char *source, bool *is_one, sluice_error *error) {
 static bool check_source(const upgrade *self, sluice_error *error) {
     const sluice_convert_options *options = &self->work->options;
     const char *path = container_path(self->old);
-    if (options->experts || options->trunk || options->alignment || options->calibration)
-        return fail(error, SLUICE_E_ARGUMENT,
-                    "%s is a container, which keeps its types; leave out --experts, --trunk, --align and "
-                    "--calibration, or convert its checkpoint",
-                    path);
+    if (options->experts || options->trunk || options->alignment || options->calibration ||
+        self->work->rotation)
+        return fail(
+            error, SLUICE_E_ARGUMENT,
+            "%s is a container, which keeps its types; leave out --experts, --trunk, --rotation, --align "
+            "and --calibration, or convert its checkpoint",
+            path);
     if (container_description(self->old)->prediction_layers)
         return fail(error, SLUICE_E_UNSUPPORTED, "%s can run its prediction layers already; use it as it is",
                     path);

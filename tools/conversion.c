@@ -12,6 +12,9 @@ static const cli_option rows[] = {
     {CLI_FIELD(conversion_flags, options.trunk), "--trunk TYPE",
      "the same for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of up to 4 bits, "
      "otherwise q8)"},
+    {CLI_FIELD(conversion_flags, rotation), "--rotation auto|on|off",
+     "rotate weights before rounding them, which lowers the error; off makes a container that release 0.1 "
+     "opens (default: on, unless weights can be carried over exactly)"},
     {CLI_RANGE(conversion_flags, options.alignment, 4 * KIB, GIB), "--align SIZE",
      "of slabs: a power of two (default 64K)"},
     {CLI_RANGE(conversion_flags, options.threads, 1, 256), "--threads N",
@@ -78,9 +81,15 @@ static void print_report(const sluice_convert_report *report, const conversion_f
 
 bool make_container(container_maker *make, const char *source, const conversion_flags *flags,
                     sluice_error *error) {
+    sluice_converter *converter = sluice_converter_new(&flags->options, error);
+    if (!converter)
+        return false;
+    sluice_converter_set_rotation(converter, flags->rotation);
     sluice_convert_report report;
     double start = os_seconds();
-    if (!make(source, flags->output, &flags->options, cli_monitor(CLI_BYTES), &report, error))
+    bool made = make(converter, source, flags->output, cli_monitor(CLI_BYTES), &report, error);
+    sluice_converter_free(converter);
+    if (!made)
         return false;
     double seconds = os_seconds() - start;
     if (flags->json)

@@ -8,13 +8,14 @@
 typedef struct {
     const char *output;
     sluice_convert_options options;
+    sluice_switch rotation;
     bool json;
 } conversion_flags;
 
 extern const cli_table conversion_options;
 
-/* sluice_convert or sluice_synth. */
-typedef bool container_maker(const char *source, const char *output, const sluice_convert_options *options,
+/* sluice_converter_convert or sluice_converter_synth. */
+typedef bool container_maker(sluice_converter *converter, const char *source, const char *output,
                              const sluice_monitor *monitor, sluice_convert_report *report,
                              sluice_error *error);
 

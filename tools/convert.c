@@ -17,7 +17,7 @@ static const cli_option options[] = {
 
 static bool convert(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
-    return make_container(sluice_convert, given->source, &given->flags, error);
+    return make_container(sluice_converter_convert, given->source, &given->flags, error);
 }
 
 const cli_command convert_command = {

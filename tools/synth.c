@@ -13,7 +13,7 @@ static const cli_option options[] = {
 
 static bool synth(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
-    return make_container(sluice_synth, given->config, &given->flags, error);
+    return make_container(sluice_converter_synth, given->config, &given->flags, error);
 }
 
 const cli_command synth_command = {

@@ -69,6 +69,33 @@ SLUICE_API bool sluice_synth(const char *config, const char *output_path,
                              const sluice_convert_options *options, const sluice_monitor *monitor,
                              sluice_convert_report *report, sluice_error *error);
 
+/* ---- Further settings ----
+ *
+ * A converter holds the options, and the settings that they have no field for. The two calls above use one
+ * whose settings are all left to SLUICE_AUTO. */
+
+typedef struct sluice_converter sluice_converter;
+typedef enum { SLUICE_AUTO, SLUICE_ON, SLUICE_OFF } sluice_switch;
+
+/* Copies the options, which may be NULL, but not their strings. */
+SLUICE_API sluice_converter *sluice_converter_new(const sluice_convert_options *options, sluice_error *error);
+/* Accepts NULL. */
+SLUICE_API void sluice_converter_free(sluice_converter *converter);
+
+/* Rotating weights before they are rounded lowers the error, but release 0.1 cannot open the result. AUTO
+ * rotates unless some weights can be carried over exactly; ON quantizes those again. */
+SLUICE_API void sluice_converter_set_rotation(sluice_converter *converter, sluice_switch rotation);
+
+/* As sluice_convert and sluice_synth. */
+SLUICE_API bool sluice_converter_convert(sluice_converter *converter, const char *source,
+                                         const char *output_path, const sluice_monitor *monitor,
+                                         sluice_convert_report *report, sluice_error *error);
+SLUICE_API bool sluice_converter_synth(sluice_converter *converter, const char *config,
+                                       const char *output_path, const sluice_monitor *monitor,
+                                       sluice_convert_report *report, sluice_error *error);
+
+/* ---- The way back ---- */
+
 /* Writes a container's weights, dequantized to f32, as a checkpoint that transformers loads. */
 SLUICE_API bool sluice_export(const char *path, const char *folder, const sluice_monitor *monitor,
                               sluice_error *error);

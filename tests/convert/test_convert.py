@@ -230,3 +230,12 @@ def test_a_mixed_trunk_is_the_same_for_convert_synth_and_plan(sluice, tmp_path):
     assert sluice.json("synth", source, "--dry-run", *flags)["trunk_bytes"] == converted["trunk_bytes"]
     assert sluice.json("plan", source, *flags)["trunk_bytes"] == converted["trunk_bytes"]
     assert "no weight type for the experts" in sluice.error("convert", source, "--dry-run", "--experts=mixed", status=2)
+
+
+def test_rotation_is_as_asked_and_only_for_quantized_weights(sluice):
+    def is_rotated(*flags):
+        return Container(models.container(sluice, "qwen3_moe", *flags)).description.get("rotated", False)
+
+    assert is_rotated("--rotation", "on")
+    assert not is_rotated("--rotation", "off")
+    assert not is_rotated("--rotation", "on", *models.F32)

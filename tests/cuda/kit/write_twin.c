@@ -125,7 +125,7 @@ int main(int argc, char **argv) {
     }
     sluice_error error;
     twin self = {0};
-    bool ok = job_begin(&self.work, argv[2], &(sluice_convert_options){.trunk = "q4"}, NULL, &error) &&
+    bool ok = job_begin(&self.work, argv[2], &(sluice_converter){.options.trunk = "q4"}, NULL, &error) &&
               job_open_config(&self.work, argv[1], &error) && fill_pool(&self, &error) &&
               job_write(&self.work, "the twin", (weight_supplier){encode, .context = &self}, &error);
     if (!ok)

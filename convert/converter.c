@@ -1,0 +1,42 @@
+/* The public ways into a conversion. */
+#include <stdlib.h>
+
+#include "convert/job.h"
+
+static sluice_converter with_options(const sluice_convert_options *options) {
+    return (sluice_converter){.options = options ? *options : (sluice_convert_options){0}};
+}
+
+sluice_converter *sluice_converter_new(const sluice_convert_options *options, sluice_error *error) {
+    sluice_converter *self = malloc(sizeof *self);
+    if (!self)
+        return no_memory(error);
+    *self = with_options(options);
+    return self;
+}
+
+void sluice_converter_free(sluice_converter *converter) {
+    free(converter);
+}
+
+void sluice_converter_set_rotation(sluice_converter *converter, sluice_switch rotation) {
+    converter->rotation = rotation;
+}
+
+bool sluice_converter_convert(sluice_converter *converter, const char *source, const char *output_path,
+                              const sluice_monitor *monitor, sluice_convert_report *report,
+                              sluice_error *error) {
+    return convert_source(converter, source, output_path, monitor, report, error);
+}
+
+bool sluice_convert(const char *source, const char *output_path, const sluice_convert_options *options,
+                    const sluice_monitor *monitor, sluice_convert_report *report, sluice_error *error) {
+    sluice_converter converter = with_options(options);
+    return sluice_converter_convert(&converter, source, output_path, monitor, report, error);
+}
+
+bool sluice_synth(const char *config, const char *output_path, const sluice_convert_options *options,
+                  const sluice_monitor *monitor, sluice_convert_report *report, sluice_error *error) {
+    sluice_converter converter = with_options(options);
+    return sluice_converter_synth(&converter, config, output_path, monitor, report, error);
+}
