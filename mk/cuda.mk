@@ -40,8 +40,8 @@ NVCC_FLAGS = -fatbin -std=c++17 -I. -Iinclude --threads 0 $(if $(WERROR),-Werror
              $(foreach sm,$(ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
              -gencode arch=compute_$(lastword $(ARCHITECTURES)),code=compute_$(lastword $(ARCHITECTURES))
 KERNEL_SOURCES = $(shell find cuda -name '*.cu' -o -name '*.cuh' -o -name '*.h') runtime/backend/steps.h \
-                 container/tensors.h container/description.h container/weights.h runtime/kernels/kv_types.h \
-                 runtime/kernels/candidates.h
+                 container/tensors.h container/description.h container/weights.h container/rotation.h \
+                 runtime/kernels/kv_types.h runtime/kernels/candidates.h
 
 # The toolkit and the architectures. It is written only when they change.
 $(FATBIN).choice: always

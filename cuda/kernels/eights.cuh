@@ -2,6 +2,7 @@
 #ifndef CUDA_KERNELS_EIGHTS_CUH
 #define CUDA_KERNELS_EIGHTS_CUH
 
+#include "container/rotation.h"
 #include "cuda/kernels/common.cuh"
 
 enum { GROUP_LANES = GROUP_SIZE / 8 };
@@ -56,8 +57,30 @@ DEVICE float weigh_eight(float (&values)[8], const float (&weights)[8]) {
     return squares;
 }
 
-/* `group` is NULL in lanes that have nothing to store. */
-DEVICE void quantize_eight(const float (&values)[8], float squares, quantized_group *group) {
+/* Rotates the group that eight lanes hold: three stages of butterflies within each lane, and three across. */
+DEVICE void rotate_eight(float (&values)[8]) {
+    uint32_t signs = (uint32_t)(ROTATION_SIGNS >> column_in_group());
+    UNROLLED_FOR (int i = 0; i < 8; i++)
+        values[i] *= signs >> i & 1 ? -ROTATION_GAIN : ROTATION_GAIN;
+    UNROLLED_FOR (int flip = 1; flip < 8; flip *= 2) {
+        UNROLLED_FOR (int i = 0; i < 8; i++) {
+            if (i & flip)
+                continue;
+            float low = values[i], high = values[i + flip];
+            values[i] = low + high, values[i + flip] = low - high;
+        }
+    }
+    UNROLLED_FOR (int flip = 1; flip < GROUP_LANES; flip *= 2) {
+        float sign = threadIdx.x & flip ? -1 : 1;
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], flip));
+    }
+}
+
+/* Overwrites the values. `group` is NULL in lanes that have nothing to store. */
+DEVICE void quantize_eight(float (&values)[8], bool rotated, float squares, quantized_group *group) {
+    if (rotated)
+        rotate_eight(values);
     uint32_t largest = 0, words[2] = {}; /* as bits, by which NaN is above infinity */
     UNROLLED_FOR (int i = 0; i < 8; i++)
         largest = max(largest, __float_as_uint(values[i]) & 0x7fffffff);
@@ -89,7 +112,8 @@ DEVICE void hand_off(const handoff &next, size_t row, uint32_t column, uint32_t 
         squares = weigh_eight(values, weights);
     }
     uint32_t groups = divide_up(width, GROUP_SIZE), group = column / GROUP_SIZE;
-    quantize_eight(values, squares, exists && group < groups ? next.groups + row * groups + group : nullptr);
+    quantize_eight(values, next.rotated, squares,
+                   exists && group < groups ? next.groups + row * groups + group : nullptr);
 }
 
 #endif

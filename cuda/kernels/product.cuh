@@ -132,7 +132,7 @@ DEVICE void run_quantize_rows(const product &p) {
         eight_inputs input = fetch_input(p, row, group * GROUP_SIZE + column_in_group());
         float squares = 0;
         finish_input(p, input, squares);
-        quantize_eight(input.values, squares, exists ? groups + group : nullptr);
+        quantize_eight(input.values, p.input.rotated, squares, exists ? groups + group : nullptr);
         all_squares += exists ? squares : 0;
     });
     if (!p.folds_norm)

@@ -112,7 +112,7 @@ static network carve_network(step_plan *plan, input_rows input, const ffn_weight
     float *outputs = plan_carve(plan, rows * input.width * sizeof(float));
     network n = {product_of(plan, input),
                  product_of(plan, (input_rows){inner, width, stride, .quantized = groups})};
-    n.up.next.groups = groups;
+    n.up.next = (handoff){groups, .rotated = input.rotated};
     n.up.panels = 2;
     n.down.panels = 1;
     for (slab_part part = SLAB_GATE; part <= SLAB_UP; part++)

@@ -57,8 +57,12 @@ void plan_quantize(step_plan *plan, product *p, uint64_t rows, uint32_t group_co
 }
 
 void plan_handoff(const step_plan *plan, const float *values, uint64_t width) {
-    input_rows rows = {values, (uint32_t)width, (uint32_t)width, plan->next.norm,
-                       .quantized = plan->next.groups};
+    input_rows rows = {values,
+                       (uint32_t)width,
+                       (uint32_t)width,
+                       plan->next.norm,
+                       .quantized = plan->next.groups,
+                       .rotated = plan->next.rotated};
     product p = product_of(plan, rows);
     if (plan->next.groups)
         launch_quantize(plan, &p, (grid_size){plan->tokens, 1, 1});
@@ -119,7 +123,7 @@ void plan_ffn(step_plan *plan, const ffn_step *step) {
                 (projection_part){weights->parts[SLAB_GATE], weights->biases[SLAB_GATE], gates, stride});
     product_add(&inner, (projection_part){weights->parts[SLAB_UP], weights->biases[SLAB_UP], ups, stride});
     plan_quantize(plan, &inner, plan->tokens, 0);
-    product down = product_of(plan, (input_rows){.values = gates, .width = width, .stride = stride});
+    product down = product_of(plan, (input_rows){gates, width, stride, .rotated = step->input.rotated});
     if (step->groups) {
         inner.groups = down.groups = step->groups;
         inner.input_slots = down.output_slots = step->slots;

@@ -14,7 +14,8 @@
 /* Up to this many tokens take the kernels of decoding. */
 enum { MAX_DECODE_ROWS = 16 };
 
-/* Quantized weights meet a row as int8, in groups of 64, as on the CPU. */
+/* Quantized weights meet a row as int8, in groups of 64, as on the CPU. If they are rotated, each group is
+ * rotated too before it is rounded (container/rotation.h). */
 typedef struct {
     int8_t codes[GROUP_SIZE];
     float scale, code_sum;
@@ -27,6 +28,7 @@ typedef struct {
 typedef struct {
     quantized_group *groups; /* [tokens, a row's groups], or NULL */
     const float *norm;       /* that of the next step's input */
+    bool rotated;            /* likewise */
 } handoff;
 
 /* Rows that feed matrices. */
@@ -36,6 +38,7 @@ typedef struct {
     const float *norm; /* NULL, or the weights of an RMS norm that comes first */
     float norm_eps;
     quantized_group *quantized; /* NULL, or what a handoff has left */
+    bool rotated;               /* whether the step's quantized matrices are, all of them */
 } input_rows;
 
 /* Token t is at position *start + offset + t, which is below `limit`. With a stride, each token is a sequence

@@ -55,12 +55,17 @@ handoff handoff_of(const gpu_pass *p, const operation *op, value_id result) {
         return (handoff){0};
     *p->handed_to = next.op;
     return (handoff){p->quantized[result],
-                     vector_in(weights_of(p->gpu->weights, next.layer), multiplied_by(next.op).norm)};
+                     vector_in(weights_of(p->gpu->weights, next.layer), multiplied_by(next.op).norm),
+                     p->gpu->desc->rotated};
 }
 
 input_rows input_of(const gpu_pass *p, const operation *op) {
     op_input input = multiplied_by(op);
-    return (input_rows){p->values[input.value], input.width,
-                        input.stride,           vector_in(p->weights, input.norm),
-                        input.norm_eps,         *p->handed_to == op ? p->quantized[input.value] : NULL};
+    return (input_rows){.values = p->values[input.value],
+                        .width = input.width,
+                        .stride = input.stride,
+                        .norm = vector_in(p->weights, input.norm),
+                        .norm_eps = input.norm_eps,
+                        .quantized = *p->handed_to == op ? p->quantized[input.value] : NULL,
+                        .rotated = p->gpu->desc->rotated};
 }

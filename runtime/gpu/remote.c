@@ -4,7 +4,8 @@
 static gpu_step lay_out(const gpu_tier *gpu, uint32_t rows, uint32_t top_k, scratch *space) {
     uint32_t hidden = gpu->desc->hidden;
     gpu_step step = {STEP_FFN, .tokens = rows, .ffn = routed_ffn(gpu, top_k)};
-    step.ffn.input = (input_rows){CARVE(space, float, rows, hidden), hidden, .stride = hidden};
+    step.ffn.input = (input_rows){CARVE(space, float, rows, hidden), hidden, .stride = hidden,
+                                  .rotated = gpu->desc->rotated};
     step.ffn.group_count = rows * top_k;
     step.ffn.groups = CARVE(space, expert_group, step.ffn.group_count, 1);
     step.ffn.outputs = gpu->shared.miss_outputs;

@@ -31,6 +31,7 @@ static const char *write_model(layer_desc layer, uint32_t shared_width) {
     static model_desc desc;
     small_description(&desc, LAYERS, EXPERTS, EXPERTS);
     desc.hidden = 128;
+    desc.rotated = true;
     desc.experts.shared_width = shared_width;
     desc.experts.shared_gated = shared_width > 0;
     layer.rope = desc.layers[0].rope, layer.router = desc.layers[0].router,

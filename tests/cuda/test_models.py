@@ -65,6 +65,18 @@ def test_every_weight_type(gpu, weights, tolerance):
     check_against_cpu(gpu, models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights), tolerance)
 
 
+@pytest.mark.parametrize(("family", "rotation"), [("qwen3_moe", "off"), ("deepseek_v3", "on")])
+def test_with_and_without_rotation(gpu, family, rotation):
+    model = models.container(gpu, family, *models.Q4, "--rotation", rotation)
+    assert gpu.json("inspect", model)["description"].get("rotated", False) == (rotation == "on")
+    check_against_cpu(gpu, model, 0.03)
+
+
+def test_a_second_card_rotates_too(gpu):
+    model = models.container(gpu, "qwen3_moe", *models.Q4, "--rotation", "on")
+    gpu("bench", model, *BENCH, "--gpu", "0,1", env={"STANDIN_DEVICES": "1G,1G"})  # each must pass its check
+
+
 @pytest.mark.parametrize(("name", "has_tensor_cores"), [("RTX 2060", True), ("GTX 1660", False)])
 def test_a_prompt_needs_no_tensor_cores(gpu, tmp_path, name, has_tensor_cores):
     model, trace = models.container(gpu, "qwen3_moe", *models.Q4), tmp_path / "trace"

@@ -15,6 +15,7 @@ static const weight_type ODD = WEIGHT_BF16;
 static const double TOLERANCE = 1e-4;
 
 static uint32_t struck_weight_types, struck_kv_types;
+static bool forgets_to_rotate;
 static gpu_backend narrowed;
 static void (*real_run)(gpu_device *device, const gpu_step *step);
 
@@ -24,7 +25,9 @@ static void run_if_allowed(gpu_device *device, const gpu_step *step) {
     for (slab_part part = 0; step->kind == STEP_FFN && part < SLAB_MATRICES; part++)
         assert_true(backend_has_weight_type(&narrowed, step->ffn.weights.parts[part].type));
     assert_true(step->kind != STEP_ATTEND || backend_has_kv_type(&narrowed, step->attend.cache.type));
-    real_run(device, step);
+    gpu_step changed = *step;
+    changed.next.rotated &= !forgets_to_rotate;
+    real_run(device, &changed);
 }
 
 WRAPPER(bool, backend_load, loaded_backend *backend, sluice_error *error) {
@@ -64,6 +67,7 @@ static int describe_model(void **state) {
     odd_tensor.role = TENSOR_ROLES;
     struck_weight_types = 1U << ODD;
     struck_kv_types = 0;
+    forgets_to_rotate = false;
     return 0;
 }
 
@@ -192,6 +196,20 @@ static void a_gpu_that_can_run_no_layer_is_refused_or_left_out(void **state) {
     expect_refusal("lacks the cache type f32 of this model's first layer");
 }
 
+/* The unrotated model passes first, and must not stand for the rotated one in the record. */
+static void the_check_notices_a_card_that_does_not_rotate(void **state) {
+    (void)state;
+    float logits[VOCAB];
+    sluice_error error;
+    small_description(&desc, 1, 6, 2);
+    spec = small_spec(&desc);
+    struck_weight_types = 0;
+    forgets_to_rotate = true;
+    assert_int_equal(run_on("0", logits), 1);
+    desc.rotated = true;
+    assert_fails(open_on("0", &error), &error, SLUICE_E_DEVICE, "failed its check");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_back_end_keeps_its_types),
@@ -201,6 +219,7 @@ int main(void) {
         cmocka_unit_test_setup(the_cpu_takes_over_at_the_first_cache_whose_type_the_gpu_lacks,
                                describe_model),
         cmocka_unit_test_setup(a_gpu_that_can_run_no_layer_is_refused_or_left_out, describe_model),
+        cmocka_unit_test_setup(the_check_notices_a_card_that_does_not_rotate, describe_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

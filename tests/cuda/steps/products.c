@@ -1,5 +1,7 @@
 #include "tests/cuda/steps/products.h"
 
+#include "container/rotation.h"
+
 static float typical_weight(uint32_t columns) {
     return 1 / sqrtf((float)columns);
 }
@@ -53,7 +55,12 @@ input_rows random_input(size_t rows, uint32_t width, uint32_t stride, bool norme
         for (size_t i = 0; i < width; i++) /* the second group of the second row is all zeros */
             BEFORE(values)
     [row * stride + i] = row == 1 && i / GROUP_SIZE == 1 ? 0 : random_float(1.0f + row % 3);
-    return (input_rows){values, width, stride, normed ? random_floats(width, 2) : NULL, .norm_eps = 0.01f};
+    return (input_rows){values,
+                        width,
+                        stride,
+                        normed ? random_floats(width, 2) : NULL,
+                        .norm_eps = 0.01f,
+                        .rotated = rig.rotated};
 }
 
 void read_input(const input_rows *input, size_t row, bounded *values) {
@@ -66,32 +73,49 @@ void read_input(const input_rows *input, size_t row, bounded *values) {
     }
 }
 
-static void quantize_group(const bounded *values, size_t count, bounded *rounded) {
-    float floats[GROUP_SIZE] = {0};
+/* What is rounded to int8: the values padded to a group and, if the case wants it, rotated by the definition.
+ */
+static void prepare_group(const bounded *values, size_t count, bounded group[GROUP_SIZE]) {
+    for (size_t i = 0; i < GROUP_SIZE; i++) {
+        group[i] = i < count && !rig.rotated ? values[i] : (bounded){0};
+        for (size_t j = 0; rig.rotated && j < count; j++) {
+            bool is_negated = __builtin_parityll(i & j) != (ROTATION_SIGNS >> j & 1);
+            group[i].value += (is_negated ? -values[j].value : values[j].value) / 8;
+            group[i].error += (values[j].error + ROUNDING * fabs(values[j].value)) / 8;
+        }
+    }
+}
+
+static void quantize_group(bounded values[GROUP_SIZE]) {
+    float floats[GROUP_SIZE];
     double worst = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < GROUP_SIZE; i++) {
         floats[i] = (float)values[i].value;
         worst = fmax(worst, values[i].error);
     }
     input_group group;
-    rig.plain.quantize(floats, count, &group);
-    for (size_t i = 0; i < count; i++) {
+    rig.plain.quantize(floats, GROUP_SIZE, &group);
+    for (size_t i = 0; i < GROUP_SIZE; i++) {
         double value = (double)group.scale * group.codes[i],
                drift = worst * abs(group.codes[i]) / MAX_INPUT_CODE;
         double doubt = values[i].error + drift + worst / MAX_INPUT_CODE;
         bool may_flip = fabs(values[i].value - value) + doubt >= group.scale / 2.0;
-        rounded[i] = (bounded){value, drift + (may_flip ? group.scale + doubt : 0)};
+        values[i] = (bounded){value, drift + (may_flip ? group.scale + doubt : 0)};
     }
 }
 
 void multiply_bounded(matrix weights, const float *bias, const bounded *input, bounded *outputs) {
-    float *row = malloc(weights.columns * sizeof *row);
-    bounded *rounded = malloc(weights.columns * sizeof *rounded);
+    size_t padded = round_up(weights.columns, GROUP_SIZE);
+    float *row = malloc(padded * sizeof *row);
+    bounded *rounded = malloc(padded * sizeof *rounded);
     assert_true(row && rounded);
     if (weight_is_quantized(weights.type)) {
-        for (size_t i = 0; i < weights.columns; i += GROUP_SIZE)
-            quantize_group(input + i, min_u64(weights.columns - i, GROUP_SIZE), rounded + i);
+        for (size_t i = 0; i < weights.columns; i += GROUP_SIZE) {
+            prepare_group(input + i, min_u64(weights.columns - i, GROUP_SIZE), rounded + i);
+            quantize_group(rounded + i);
+        }
         input = rounded;
+        weights.columns = (uint32_t)padded; /* a rotation fills the padding */
     }
     /* A code and its zero point are rounded apart, so even a weight of zero adds error. */
     double size = 0;
@@ -147,21 +171,23 @@ handoff new_handoff(uint32_t tokens, uint32_t width, bool normed) {
     if (tokens > MAX_DECODE_ROWS)
         return (handoff){0};
     return (handoff){new_bytes(tokens * ceil_div(width, GROUP_SIZE) * sizeof(quantized_group)),
-                     normed ? random_floats(width, 2) : NULL};
+                     normed ? random_floats(width, 2) : NULL, rig.rotated};
 }
 
 static void expect_group(const quantized_group *place, const float *values, const float *norm, size_t count) {
     const quantized_group *group = AFTER(place);
+    bounded weighed[GROUP_SIZE], wanted[GROUP_SIZE];
     double largest = 0, squares = 0, code_sum = 0;
     for (size_t i = 0; i < count; i++) {
-        double value = fabs(values[i] * (norm ? norm[i] : 1.0));
-        largest = isfinite(value) && !isnan(largest) ? fmax(largest, value) : NAN;
+        weighed[i] = (bounded){values[i] * (norm ? norm[i] : 1.0), 0};
         squares += (double)values[i] * values[i];
     }
+    prepare_group(weighed, count, wanted);
+    for (size_t i = 0; i < GROUP_SIZE; i++)
+        largest = isfinite(wanted[i].value) && !isnan(largest) ? fmax(largest, fabs(wanted[i].value)) : NAN;
     expect_near(group->scale, largest / MAX_INPUT_CODE, ROUNDING * largest, place);
     for (size_t i = 0; i < GROUP_SIZE && !isnan(largest); i++) {
-        double value = i < count ? values[i] * (norm ? norm[i] : 1.0) : 0;
-        expect_near(group->codes[i] * (double)group->scale, value, 0.5001 * group->scale, place);
+        expect_near(group->codes[i] * (double)group->scale, wanted[i].value, 0.5001 * group->scale, place);
         code_sum += group->codes[i];
     }
     expect_near(group->code_sum, code_sum, 0, place);

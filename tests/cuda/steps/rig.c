@@ -88,9 +88,11 @@ uint32_t *new_word(uint32_t value) {
 }
 
 void begin_case(const char *format, ...) {
+    rig.rotated = rig.cases++ % 5 < 3;
+    size_t used = (size_t)snprintf(rig.title, sizeof rig.title, "%s", rig.rotated ? "rotated: " : "");
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(rig.title, sizeof rig.title, format, arguments);
+    vsnprintf(rig.title + used, sizeof rig.title - used, format, arguments);
     va_end(arguments);
     free_temporaries();
     rig.used = 0;

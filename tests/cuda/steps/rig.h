@@ -22,6 +22,8 @@ typedef struct {
     random_state random;
     uint8_t *arena, *before, *after;
     size_t used;
+    uint32_t cases; /* begun so far */
+    bool rotated;   /* whether this case's quantized matrices are */
     char title[160];
 } step_rig;
 
@@ -30,6 +32,7 @@ extern step_rig rig;
 int rig_open(void **state);
 int rig_close(void **state);
 
+/* Three cases in five are rotated, a period that none of the tests' own has. */
 void begin_case(const char *format, ...) PRINTF_LIKE(1);
 /* Gives the step a workspace. Runs it twice from the same memory, and demands the same bits. */
 void run_step(gpu_step step);
