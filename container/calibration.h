@@ -1,5 +1,5 @@
-/* The calibration file: statistics of each matrix's inputs over a text. runtime/ writes it, convert/ reads
- * it, and docs/format.md specifies it. It is a header, an array of floats and a checksum, used in place. */
+/* A calibration: statistics of each matrix's inputs over a text, and samples of what each routed layer saw.
+ * runtime/ writes one, and convert/ reads it. */
 #ifndef CONTAINER_CALIBRATION_H
 #define CONTAINER_CALIBRATION_H
 
@@ -9,6 +9,7 @@ enum {
     MIN_CALIBRATION_BLOCK = GROUP_SIZE,
     MAX_CALIBRATION_BLOCK = 1024,
     MAX_CALIBRATION_TOKENS = 1 << 24, /* which floats can still count */
+    MAX_CALIBRATION_SAMPLES = 1 << 15,
 };
 
 /* The activations that feed one or more matrices, in the order in which they are stored. */
@@ -28,6 +29,10 @@ typedef enum {
 input_kind input_of_tensor(const model_desc *desc, uint32_t layer, tensor_role role);
 /* 0 if the layer has no such input. */
 uint32_t input_width(const model_desc *desc, uint32_t layer, input_kind input);
+
+/* The routed experts of a layer, and how many of them a token chooses. Both are 0 in a dense one. */
+uint32_t experts_in(const model_desc *desc, uint32_t layer);
+uint32_t choices_in(const model_desc *desc, uint32_t layer);
 
 /* Where things are among the floats. The first are the tokens of each expert: [layers][experts.count]. */
 typedef struct {
@@ -52,19 +57,32 @@ uint64_t calibration_products_at(const calibration_layout *layout, uint32_t laye
 /* A routed expert's sums of squares: [hidden] of its input, then [experts.width] of its down matrix's. */
 uint64_t calibration_squares_at(const calibration_layout *layout, uint32_t layer, uint32_t expert);
 
-uint64_t calibration_file_bytes(const calibration_layout *layout);
-float *calibration_floats(void *file);
-/* Writes the header and the checksum around floats that are in place. */
-void calibration_seal(void *file, const calibration_layout *layout, uint64_t tokens);
-
 typedef struct {
     calibration_layout layout;
-    uint64_t tokens, checksum;
+    uint64_t tokens;
+    uint32_t samples;  /* the first so many tokens were sampled; 0 in version 1 of the file */
+    uint64_t checksum; /* of a file that was read; it follows from all of the content */
 } calibration_facts;
 
-/* Checks every byte of a file, and that it was made for a model of this shape. */
-bool calibration_parse(const void *file, size_t size, const model_desc *desc, calibration_facts *facts,
-                       sluice_error *error);
-bool calibration_has_magic(const void *file, size_t size);
+/* What calibrating on so many tokens gives. `block` is as above. */
+void calibration_foresee(calibration_facts *facts, const model_desc *desc, uint32_t block, uint64_t tokens);
+
+/* Of the file, and of the part that its reader and its writer hold in memory. */
+uint64_t calibration_file_bytes(const calibration_facts *facts);
+uint64_t calibration_head_bytes(const calibration_facts *facts);
+
+/* What one routed layer saw. */
+typedef struct {
+    uint32_t tokens, top_k;
+    uint16_t *inputs;  /* [tokens][hidden], as bf16: what the gate and up matrices multiply, unrotated */
+    uint16_t *experts; /* [tokens][top_k]; a token's are distinct */
+    float *weights;    /* [tokens][top_k]: the factors on those experts' outputs */
+} layer_samples;
+
+uint64_t layer_samples_bytes(uint32_t tokens, uint32_t hidden, uint32_t top_k);
+/* Free them after a failure too. */
+bool layer_samples_allocate(layer_samples *samples, uint32_t tokens, uint32_t hidden, uint32_t top_k,
+                            sluice_error *error);
+void layer_samples_free(layer_samples *samples);
 
 #endif

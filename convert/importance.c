@@ -2,8 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/sniff.h"
-#include "base/text_file.h"
+#include "container/calibration_reader.h"
 
 /* A rarely chosen expert has noisy statistics, so they are smoothed with a prior worth this many tokens: the
  * layer's statistics for its input, and a uniform one for its inner activations. */
@@ -13,7 +12,7 @@
 #define MAX_HEAT_TOKENS 20000.0f
 
 struct importance_matrix {
-    byte_buffer file;
+    calibration_reader *file;
     calibration_facts facts;
     float *sums, *heat;
     correlation *inputs; /* [layers + 1][INPUT_KINDS]; a width of 0 for one that is not needed */
@@ -32,16 +31,11 @@ static bool scale_heat(importance_matrix *self) {
 }
 
 static bool load(importance_matrix *self, const char *path, const model_desc *desc, sluice_error *error) {
-    /* The limit is at least 2 GiB, so that another model's file is refused for its shape, not its size. */
-    calibration_lay_out(&self->facts.layout, desc, MAX_CALIBRATION_BLOCK);
-    if (!file_read_all(path, max_u64(calibration_file_bytes(&self->facts.layout), 2 * GIB), &self->file,
-                       error))
+    self->file = calibration_open(path, desc, error);
+    if (!self->file)
         return false;
-    if (!check_not_foreign(path, self->file.data, self->file.size, error))
-        return false;
-    if (!calibration_parse(self->file.data, self->file.size, desc, &self->facts, error))
-        return fail_in(error, "%s", path);
-    self->sums = calibration_floats(self->file.data);
+    self->facts = *calibration_facts_of(self->file);
+    self->sums = calibration_sums(self->file);
     self->input_count = ((size_t)desc->layer_count + 1) * INPUT_KINDS;
     self->inputs = calloc(self->input_count, sizeof *self->inputs);
     return (self->inputs && scale_heat(self)) || fail_memory(error);
@@ -62,7 +56,7 @@ void importance_free(importance_matrix *self) {
         correlation_free(&self->inputs[i]);
     free(self->inputs);
     free(self->heat);
-    buffer_free(&self->file);
+    calibration_close(self->file);
     free(self);
 }
 

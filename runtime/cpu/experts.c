@@ -215,7 +215,8 @@ static bool run_experts(const cpu_pass *p, const operation *op, sluice_error *er
     store *experts = p->cpu->experts;
     routed_layer r = lay_out(p, &op->experts);
     choose_experts(&r.scores, op->experts.input);
-    observe_projection(p, ROLE_ROUTER, &r.scores.inputs, 1);
+    if (!observe_routing(p, &r.scores.inputs, r.scores.choices, r.scores.weights, error))
+        return false;
     request_experts(&r);
 
     /* The drive is at work now, so these come for free. */

@@ -30,24 +30,31 @@ static void add_products(const cpu_pass *p, input_kind input, const float *input
     const statistics *totals = p->cpu->observer->context;
     multiplying work = {.kernels = p->kernels,
                         .inputs = inputs,
-                        .products = totals->sums + calibration_products_at(&totals->layout, p->layer, input),
+                        .products = totals->sums + calibration_products_at(totals->layout, p->layer, input),
                         .rows = rows,
                         .width = input_width(p->cpu->program->desc, p->layer, input),
-                        .block = totals->layout.block};
+                        .block = totals->layout->block};
     for_each(p, ceil_div(work.width, TASK_COLUMNS), multiply_columns, &work);
 }
 
 static void see_projection(const cpu_pass *p, tensor_role role, const activations *inputs, uint32_t heads) {
-    input_kind input =
-        role == ROLE_ROUTER ? INPUT_FFN : input_of_tensor(p->cpu->program->desc, p->layer, role);
+    input_kind input = input_of_tensor(p->cpu->program->desc, p->layer, role);
     if (input != INPUT_KINDS)
         add_products(p, input, inputs->values, (size_t)p->rows * heads);
+}
+
+static bool see_routing(const cpu_pass *p, const activations *inputs, const uint32_t *experts,
+                        const float *weights, sluice_error *error) {
+    const statistics *totals = p->cpu->observer->context;
+    add_products(p, INPUT_FFN, inputs->values, p->rows);
+    return calibration_add_samples(totals->file, p->layer,
+                                   (routed_tokens){p->rows, inputs->values, experts, weights}, error);
 }
 
 static void see_expert(const cpu_pass *p, const ffn_job *job, const activations *inputs, const float *inner) {
     const statistics *totals = p->cpu->observer->context;
     const experts_desc *experts = &p->cpu->program->desc->experts;
-    float *squares = totals->sums + calibration_squares_at(&totals->layout, p->layer, job->expert);
+    float *squares = totals->sums + calibration_squares_at(totals->layout, p->layer, job->expert);
     totals->sums[(size_t)p->layer * experts->count + job->expert] += (float)job->tokens;
     for (uint32_t t = 0; t < job->tokens; t++, inner += experts->width) {
         const float *input = row_values(inputs, job->slots[t] / job->slots_per_token);
@@ -64,5 +71,5 @@ static void see_ffn(const cpu_pass *p, const ffn_job *job, const activations *in
 }
 
 pass_observer statistics_observer(statistics *totals) {
-    return (pass_observer){see_projection, see_ffn, totals};
+    return (pass_observer){see_projection, see_ffn, see_routing, totals};
 }

@@ -3,12 +3,13 @@
 #ifndef RUNTIME_CPU_STATISTICS_H
 #define RUNTIME_CPU_STATISTICS_H
 
-#include "container/calibration.h"
+#include "container/calibration_writer.h"
 #include "runtime/cpu/observer.h"
 
 typedef struct {
-    calibration_layout layout;
-    float *sums; /* [layout.count], starting from zeros */
+    const calibration_layout *layout;
+    calibration_writer *file;
+    float *sums; /* the file's */
 } statistics;
 
 pass_observer statistics_observer(statistics *totals);

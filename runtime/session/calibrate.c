@@ -4,10 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/os.h"
-#include "base/path.h"
+#include "base/buffer.h"
 #include "base/size.h"
-#include "base/text_file.h"
 #include "runtime/cpu/statistics.h"
 #include "runtime/session/engine.h"
 
@@ -19,9 +17,9 @@ typedef struct {
     const sluice_monitor *monitor;
     model_desc desc;
     uint64_t identity; /* of the container that `desc` is from */
+    calibration_facts facts;
     statistics totals;
     pass_observer observer;
-    void *file; /* as it will be written: the sums grow in place */
     sluice_model *model;
     int32_t *window_ids;
     uint32_t window;
@@ -45,30 +43,6 @@ static bool check_request(const sluice_calibration_request *request, const char 
     return request->output || fail(error, SLUICE_E_ARGUMENT, "name the calibration file to write");
 }
 
-static bool check_folder(const char *path, sluice_error *error) {
-    char *folder = path_folder(path);
-    bool ok = (folder || fail_memory(error)) &&
-              (os_path_kind(folder) == OS_FOLDER ||
-               fail(error, SLUICE_E_NOT_FOUND, "%s: there is no folder %s; make it first", path, folder));
-    free(folder);
-    return ok;
-}
-
-static bool check_output(const char *path, sluice_error *error) {
-    if (os_path_kind(path) == OS_MISSING)
-        return check_folder(path, error);
-    os_file *file = os_open(path, OS_READ, error);
-    if (!file)
-        return false;
-    char start[16];
-    size_t size = min_u64(sizeof start, os_file_size(file));
-    bool ok = os_read(file, 0, start, size, error);
-    os_close(file);
-    return ok && (!size || calibration_has_magic(start, size) ||
-                  fail(error, SLUICE_E_ARGUMENT,
-                       "%s exists and is not a calibration file; choose another name", path));
-}
-
 static bool check_ids(const calibrating *work, sluice_error *error) {
     for (size_t i = 0; i < work->request->count; i++)
         if ((uint32_t)work->request->ids[i] >= work->desc.vocab)
@@ -86,13 +60,13 @@ static bool lay_out(calibrating *work, const char *path, sluice_error *error) {
     work->desc = *container_description(file);
     work->identity = container_identity(file);
     container_close(file);
-    calibration_lay_out(&work->totals.layout, &work->desc, work->request->block);
+    calibration_foresee(&work->facts, &work->desc, work->request->block, work->request->count);
     return true;
 }
 
 static bool open_model(calibrating *work, const char *path, sluice_options options, sluice_error *error) {
-    const calibration_layout *layout = &work->totals.layout;
-    uint64_t bytes = calibration_file_bytes(layout);
+    const calibration_layout *layout = &work->facts.layout;
+    uint64_t bytes = calibration_writer_bytes(&work->facts);
     work->window = options.context ? options.context : (uint32_t)min_u64(USUAL_WINDOW, work->desc.context);
     options.context = work->window;
     options.reserved += bytes + work->window * sizeof *work->window_ids;
@@ -106,11 +80,15 @@ static bool open_model(calibrating *work, const char *path, sluice_options optio
         return false;
     if (container_identity(work->model->file) != work->identity)
         return fail(error, SLUICE_E_DAMAGED, "%s was replaced while it was being opened; try again", path);
-    work->file = calloc(1, bytes);
     work->window_ids = calloc(work->window, sizeof *work->window_ids);
-    if (!work->file || !work->window_ids)
-        return fail_memory(error);
-    work->totals.sums = calibration_floats(work->file);
+    return work->window_ids || fail_memory(error);
+}
+
+static bool start_observing(calibrating *work, sluice_error *error) {
+    calibration_writer *file = calibration_create(work->request->output, &work->facts, error);
+    if (!file)
+        return false;
+    work->totals = (statistics){&work->facts.layout, file, calibration_writer_sums(file)};
     work->observer = statistics_observer(&work->totals);
     work->model->cpu.observer = &work->observer;
     return true;
@@ -143,24 +121,22 @@ static bool read_text(calibrating *work, sluice_error *error) {
     return true;
 }
 
-/* What `convert` would refuse is not written. */
-static bool write_file(const calibrating *work, const char *path, sluice_error *error) {
-    uint64_t bytes = calibration_file_bytes(&work->totals.layout);
-    calibration_facts facts;
-    calibration_seal(work->file, &work->totals.layout, work->request->count);
-    if (!calibration_parse(work->file, bytes, &work->desc, &facts, error))
-        return fail(error, SLUICE_E_DAMAGED,
-                    "%s: the activations overflowed; try --kv f32, or convert with a wider type", path);
-    file_draft draft;
-    return draft_open(&draft, work->request->output, error) &&
-           draft_close_guarded(&draft, os_write(draft.file, 0, work->file, bytes, error), check_output,
-                               error);
+/* The monitor counts tokens, so it is only asked whether to go on. */
+static bool report_all_read(void *context, const char *task, uint64_t done, uint64_t total) {
+    (void)task, (void)done, (void)total;
+    const calibrating *work = context;
+    return report_progress(work->monitor, "calibrating", work->request->count, work->request->count, NULL);
+}
+
+static bool finish_file(calibrating *work, sluice_error *error) {
+    return calibration_finish(work->totals.file,
+                              &(sluice_monitor){.progress = report_all_read, .context = work}, error);
 }
 
 static sluice_calibration_report report_of(const calibrating *work) {
-    const calibration_layout *layout = &work->totals.layout;
+    const calibration_layout *layout = &work->facts.layout;
     sluice_calibration_report report = {.tokens = work->request->count,
-                                        .output_bytes = calibration_file_bytes(layout),
+                                        .output_bytes = calibration_file_bytes(&work->facts),
                                         .window = work->window,
                                         .block = layout->block,
                                         .experts = container_totals_of(work->model->file).slab_count};
@@ -178,14 +154,14 @@ bool sluice_calibrate(const char *path, const sluice_calibration_request *reques
         return fail_memory(error);
     work->request = request;
     work->monitor = monitor;
-    bool ok = check_request(request, chosen.gpu, error) && check_output(request->output, error) &&
+    bool ok = check_request(request, chosen.gpu, error) && calibration_check_output(request->output, error) &&
               lay_out(work, path, error) && check_ids(work, error) && open_model(work, path, chosen, error) &&
-              read_text(work, error) && write_file(work, path, error);
+              start_observing(work, error) && read_text(work, error) && finish_file(work, error);
     if (ok && report)
         *report = report_of(work);
     sluice_model_close(work->model);
     free(work->window_ids);
-    free(work->file);
+    calibration_writer_free(work->totals.file);
     free(work);
     return ok;
 }

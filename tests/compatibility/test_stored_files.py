@@ -51,6 +51,12 @@ def test_calibrations(sluice, released, released_tree, tmp_path, name):
     assert exported(released, model, tmp_path / "uncalibrated") != expected
 
 
+def test_the_release_refuses_a_calibration_with_samples(sluice, released, tmp_path):
+    sluice("calibrate", models.container(released), "-p", "a", "-o", tmp_path / "c", *CPU)
+    message = released.error("convert", models.checkpoint("qwen3_moe"), "--dry-run", "--calibration", tmp_path / "c")
+    assert "version 2, not 1; upgrade Sluice" in message
+
+
 @pytest.mark.parametrize("kv", KV_TYPES)
 @pytest.mark.parametrize("name", models.FAMILIES)
 def test_conversations(sluice, released, released_tree, kernels, tmp_path, name, kv):

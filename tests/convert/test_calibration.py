@@ -3,6 +3,7 @@
 import functools
 import json
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from support.slab_reader import NO_LAYER, Container
 
 TEXT = models.MODELS.parent / "canal.txt"
 IDS = np.random.default_rng(0).integers(0, models.TOKENS, 257)
-EMBEDDING, FINAL_NORM, MIXER_NORM, FFN_NORM = 0, 1, 4, 5
+EMBEDDING, FINAL_NORM, MIXER_NORM, FFN_NORM, ROUTER = 0, 1, 4, 5, 45
 # Between them they have every kind of block.
 FAMILIES = ["llama", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "qwen3_5_moe_text"]
 
@@ -68,6 +69,27 @@ def test_every_token_counts_once_everywhere(sluice, family):
         np.testing.assert_allclose(squares[:, :hidden].sum(0), top_k * found.products(layer, "ffn").diagonal(), 1e-4)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_samples_add_up_to_the_sums(sluice, family):
+    found = Calibration(calibration(sluice, family), Container(models.container(sluice, family, *models.F32)))
+    assert found.samples.keys() == found.squares.keys()
+    assert (found.version, found.sampled) == ((1, 0) if family == "llama" else (2, len(IDS)))
+    for layer, samples in found.samples.items():
+        products = found.products(layer, "ffn")
+        np.testing.assert_allclose(samples.inputs.T @ samples.inputs, products, atol=2e-3 * products.max())
+        for expert, squares in enumerate(found.squares[layer]):
+            chosen = samples.inputs[(samples.experts == expert).any(1)]
+            np.testing.assert_allclose((chosen**2).sum(0), squares[: len(products)], rtol=1e-2)
+
+
+def test_the_sampled_weights_are_what_numpy_computes(sluice):
+    file = Container(models.container(sluice, "qwen3_moe", *models.F32))
+    samples = Calibration(calibration(sluice), file).samples[1]
+    scores = np.exp(samples.inputs @ file.matrices(file.tensors[1, ROUTER])[0].T)
+    chosen = np.take_along_axis(scores, samples.experts, 1)
+    np.testing.assert_allclose(samples.weights, chosen / chosen.sum(1, keepdims=True), atol=0.01)
+
+
 def test_the_inside_of_a_quantized_expert_is_what_numpy_computes(sluice, tmp_path):
     model = models.container(sluice)
     file, found = Container(model), calibrate(sluice, model, tmp_path / "c", ids=[7])
@@ -107,8 +129,9 @@ def test_the_container_has_the_heat_and_names_its_calibration(sluice, tmp_path):
     file = Container(model)
     generation, heat = file.manifest()
     assert generation == 1
-    np.testing.assert_array_equal(heat, Calibration(calibration(sluice), file).heat)
-    checksum = calibration(sluice).read_bytes()[-8:][::-1].hex()
+    found = Calibration(calibration(sluice), file)
+    np.testing.assert_array_equal(heat, found.heat)
+    checksum = found.body[found.head_size :][:8][::-1].hex()
     assert json.loads(file.section(6))["calibration"] == {"checksum": checksum, "tokens": len(IDS), "block": 1024}
 
 
@@ -135,13 +158,15 @@ def changed(data, offset, layout, value):
         (lambda data: data[:20], "cut short"),
         (lambda data: data[:-1], "damaged or cut short"),
         (lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:], "damaged"),
-        (lambda data: changed(data, 8, "<I", 2), "version 2"),
+        (lambda data: data[:8] + b"\3" + data[9:], "damaged"),
+        (lambda data: changed(data, 8, "<I", 3), "version 3"),
         (lambda data: changed(data, 12, "<I", 0), "impossible header"),
         (lambda data: changed(data, 12, "<I", 64), "wrong size"),
         (lambda data: changed(data, 16, "<Q", 1), "another shape"),
         (lambda data: changed(data, 24, "<Q", 0), "impossible header"),
-        (lambda data: changed(data, 32, "<f", -1), "impossible numbers"),
-        (lambda data: changed(data, 1000, "<f", np.nan), "impossible numbers"),
+        (lambda data: changed(data, 32, "<Q", 0), "impossible header"),
+        (lambda data: changed(data, 32, "<Q", len(IDS) + 1), "impossible header"),
+        (lambda data: changed(data, 32, "<Q", 1), "wrong size"),
     ],
 )
 def test_a_bad_calibration_is_refused_before_anything_is_written(sluice, tmp_path, spoil, words):
@@ -150,6 +175,21 @@ def test_a_bad_calibration_is_refused_before_anything_is_written(sluice, tmp_pat
     message = sluice.error("convert", models.checkpoint("qwen3_moe"), "-o", tmp_path / "m.slab", "--calibration", bad)
     assert "bad.calib" in message and words in message
     assert list(tmp_path.iterdir()) == [bad]
+
+
+@pytest.mark.parametrize(("place", "value"), [(0, -1), (1000, np.nan)])
+def test_impossible_sums_are_refused(sluice, tmp_path, place, value):
+    found = Calibration(calibration(sluice), Container(models.container(sluice)))
+    struct.pack_into("<f", found.body, 40 + place, value)
+    (tmp_path / "c").write_bytes(found.resealed())
+    flags = ("--dry-run", "--calibration", tmp_path / "c")
+    assert "impossible numbers" in sluice.error("convert", models.checkpoint("qwen3_moe"), *flags)
+
+
+def test_a_calibration_may_come_through_a_pipe(sluice, tmp_path):
+    command = sluice.command("convert", models.checkpoint("qwen3_moe"), "-o", tmp_path / "piped", "--calibration", "-")
+    subprocess.run(command, input=calibration(sluice).read_bytes(), check=True, capture_output=True, env=sluice.env)
+    assert (tmp_path / "piped").read_bytes() == convert(sluice, tmp_path / "m.slab", calibration(sluice)).read_bytes()
 
 
 def test_no_input_is_overwritten(sluice, tmp_path):

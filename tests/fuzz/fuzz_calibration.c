@@ -1,7 +1,10 @@
-/* A calibration file without its checksum. Whatever is accepted must quantize an expert to finite weights. */
+/* A calibration file, whose checksums are made to fit. Whatever is accepted must quantize an expert to finite
+ * weights. */
 #include <math.h>
 
 #include "base/hash.h"
+#include "container/calibration_file.h"
+#include "container/calibration_reader.h"
 #include "container/container.h"
 #include "convert/importance.h"
 #include "tests/fuzz/harness.h"
@@ -45,19 +48,57 @@ static void use(importance_matrix *calibration, const model_desc *desc) {
     parallel_job_free(parallel);
 }
 
+static void read_samples(const char *path, const model_desc *desc) {
+    sluice_error error;
+    calibration_reader *file = calibration_open(path, desc, &error);
+    for (uint32_t layer = 0; file && layer < desc->layer_count; layer++) {
+        layer_samples samples;
+        accepted(calibration_read_samples(file, layer, &samples, &error), &error);
+        for (size_t i = 0; i < (size_t)samples.tokens * samples.top_k; i++)
+            assert_true(samples.experts[i] < desc->experts.count && isfinite(samples.weights[i]));
+        layer_samples_free(&samples);
+    }
+    calibration_close(file);
+}
+
+static void store_checksum(char *file, uint64_t place, uint64_t first, uint64_t size) {
+    memcpy(file + place, &(uint64_t){hash_bytes(file + first, size)}, sizeof(uint64_t));
+}
+
+/* Those within a file of version 2, if it has the size that its header implies. */
+static void seal_samples(char *file, size_t size, const model_desc *desc) {
+    static calibration_facts facts;
+    calibration_header header = {0};
+    memcpy(&header, file, min_u64(size, sizeof header));
+    if (header.version != SAMPLES_VERSION || !calibration_block_is_valid(header.block))
+        return;
+    calibration_foresee(&facts, desc, header.block, header.samples);
+    if (!facts.samples || size != calibration_file_bytes(&facts))
+        return;
+    for (uint32_t layer = 0; layer < desc->layer_count; layer++)
+        for (sample_array array = 0; array < SAMPLE_ARRAYS; array++)
+            store_checksum(file, sample_checksum_offset(&facts, layer, array),
+                           sample_array_offset(&facts, layer, array),
+                           facts.samples * sample_row_bytes(desc, layer, array));
+    uint64_t covered = calibration_head_bytes(&facts) - sizeof(uint64_t);
+    store_checksum(file, covered, 0, covered);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     sluice_error error;
     if (!model)
         assert_ok(model = container_open(fixture_container("qwen3_moe"), &error), &error);
     const model_desc *desc = container_description(model);
-    calibration_facts facts;
-    accepted(calibration_parse(data, size, desc, &facts, &error), &error);
+    read_samples(fuzz_file("m.calib", data, size), desc);
 
     byte_buffer file = {0};
     buffer_append(&file, data, size);
-    buffer_append(&file, &(uint64_t){hash_bytes(data, size)}, sizeof(uint64_t));
-    importance_matrix *calibration =
-        importance_open(fuzz_file("m.calib", file.data, file.size), desc, &error);
+    buffer_append(&file, &(uint64_t){0}, sizeof(uint64_t));
+    seal_samples(file.data, file.size, desc);
+    store_checksum(file.data, size, 0, size);
+    const char *path = fuzz_file("m.calib", file.data, file.size);
+    read_samples(path, desc);
+    importance_matrix *calibration = importance_open(path, desc, &error);
     if (accepted(calibration != NULL, &error))
         use(calibration, desc);
     importance_free(calibration);

@@ -182,6 +182,7 @@ def calibration(sluice, folder):
         path = folder / f"{block}.calib"
         sluice("calibrate", converted(sluice, "qwen3_moe"), "--ids", ids, "--block", block, "--threads", 1, "-o", path)
         yield path.read_bytes()[:-8]
+    yield (models.MODELS.parents[1] / "golden" / "format1" / "q4.calibration").read_bytes()[:-8]
 
 
 def json_text(sluice, folder):

@@ -57,8 +57,9 @@ def test_a_saved_conversation_carries_on(sluice):
     assert int(re.search(r"(\d+) reused", done.stderr)[1]) > 0
 
 
-def test_a_calibration_still_makes_a_conversion_better(sluice):
-    family, calibration = FAMILIES["q4"], ("--calibration", GOLDEN / "q4.calibration")
+@pytest.mark.parametrize("folder", ["format1", "calibration2"])
+def test_a_calibration_still_makes_a_conversion_better(sluice, folder):
+    family, calibration = FAMILIES["q4"], ("--calibration", GOLDEN.parent / folder / "q4.calibration")
     expected = models.expected(family)
 
     def error(*flags):

@@ -2,6 +2,7 @@
 
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -12,40 +13,77 @@ HEADER = struct.Struct("<8sIIQQ")
 INPUTS = {"mixer": 4, "query_latent": 19, "absorb": 23, "latent_value": 24, "output": 10, "ffn": 5, "down": 40}
 
 
+def checksum(data):
+    return struct.pack("<Q", xxhash.xxh3_64_intdigest(data))
+
+
 def sealed(body):
-    return bytes(body) + struct.pack("<Q", xxhash.xxh3_64_intdigest(body))
+    return bytes(body) + checksum(body)
+
+
+class Samples(NamedTuple):
+    input_bits: np.ndarray
+    weights: np.ndarray
+    experts: np.ndarray
+
+    @property
+    def inputs(self):
+        return (self.input_bits.astype(np.uint32) << 16).view(np.float32)
 
 
 class Calibration:
-    """Its arrays are views of `body`, so a test can change them and write `sealed(body)`."""
+    """Its arrays are views of `body`, so a test can change them and write `resealed()`."""
 
     def __init__(self, path, container):
         data = Path(path).read_bytes()
-        self.body = bytearray(data[:-8])
-        magic, version, self.block, shape, self.tokens = HEADER.unpack_from(data)
-        assert (magic, version, data) == (b"SLUICALB", 1, sealed(self.body))
-        self.rest = np.frombuffer(self.body, "<f4", offset=HEADER.size)
+        self.body, self.offset = bytearray(data[:-8]), HEADER.size
+        magic, self.version, self.block, shape, self.tokens = HEADER.unpack_from(data)
+        assert magic == b"SLUICALB" and self.version in (1, 2)
+        self.sampled = int(self.take(1, "<u8")[0]) if self.version == 2 else 0
 
         model = container.description
         hidden, layers = model["hidden"], model["layers"][: -model.get("prediction_layers", 0) or None]
         count, inner = (model.get("experts", {}).get(key, 0) for key in ("count", "width"))
         expected_shape = xxhash.xxh3_64_intdigest(struct.pack("<4I", hidden, model["vocab"], count, inner))
         self.heat = self.take(len(layers) * count).reshape(len(layers), count)
-        self.triangles, self.squares = {}, {}
+        self.triangles, self.squares, top_ks = {}, {}, []
         for layer, settings in enumerate(layers):
             widths = {name: container.tensors.get((layer, role), [0] * 5)[4] for name, role in INPUTS.items()}
             widths |= {"mixer": hidden, "ffn": hidden}
             experts = count if settings.get("ffn") == "routed" else 0
-            expected_shape = xxhash.xxh3_64_intdigest(struct.pack("<8I", *widths.values(), experts), expected_shape)
+            top_ks.append((model | settings.get("blocks", {}))["router"]["top_k"] if experts else 0)
+            sizes = [*widths.values(), experts, *top_ks[-1:] * (self.version == 2)]
+            expected_shape = xxhash.xxh3_64_intdigest(struct.pack(f"<{len(sizes)}I", *sizes), expected_shape)
             self.triangles |= {(layer, name): self.take_blocks(width) for name, width in widths.items() if width}
             if experts:
                 self.squares[layer] = self.take(experts * (hidden + inner)).reshape(experts, -1)
         self.triangles[NO_LAYER, "head"] = self.take_blocks(hidden)
-        assert (shape, self.rest.size) == (expected_shape, 0)
+        self.samples = self.take_samples(hidden, top_ks) if self.sampled else {}
+        assert (shape, self.offset, data) == (expected_shape, len(self.body), self.resealed())
 
-    def take(self, count):
-        taken, self.rest = self.rest[:count], self.rest[count:]
+    def take(self, count, kind="<f4"):
+        taken = np.frombuffer(self.body, kind, count, self.offset)
+        self.offset += taken.nbytes
         return taken
+
+    def take_samples(self, hidden, top_ks):
+        self.checksums = self.take(3 * len(top_ks), "<u8").reshape(-1, 3)
+        self.head_size = self.offset
+        self.take(1, "<u8")
+        samples = {}
+        for layer, top_k in enumerate(top_ks):
+            arrays = (hidden, "<u2"), (top_k, "<f4"), (top_k, "<u2")
+            if top_k:
+                samples[layer] = Samples(*(self.take(self.sampled * n, kind).reshape(-1, n) for n, kind in arrays))
+        return samples
+
+    def resealed(self):
+        """The file, with every checksum made anew."""
+        if self.sampled:
+            for layer, row in enumerate(self.checksums):
+                row[:] = [xxhash.xxh3_64_intdigest(bytes(array)) for array in self.samples.get(layer, [b""] * 3)]
+            self.body[self.head_size : self.head_size + 8] = checksum(self.body[: self.head_size])
+        return sealed(self.body)
 
     def take_blocks(self, width):
         sizes = [min(self.block, width - first) for first in range(0, width, self.block)]
