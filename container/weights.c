@@ -4,10 +4,14 @@
 
 #include "base/buffer.h"
 #include "base/half.h"
+#include "container/trellis.h"
 
-#define CHECK_ROW(type, name, bits, zero_steps)                                                              \
-    _Static_assert((bits) == 8 ? (zero_steps) == 0 : (bits) <= 6 && (zero_steps) > 0,                        \
-                   #name ": the kernels take 1 to 6 bits with a zero point, or 8 without");                  \
+#define CHECK_ROW(type, name, bits, zero_steps, parts, levels)                                               \
+    _Static_assert((levels) != LEVELS_UNIFORM ? (bits) <= 4 && (zero_steps) == 0                             \
+                   : (bits) == 8              ? (zero_steps) == 0                                            \
+                                              : (bits) <= 6 && (zero_steps) > 0,                                          \
+                   #name ": the kernels take a table, 1 to 6 bits with a zero point, or 8 without");         \
+    _Static_assert(QUARTERS % (parts) == 0, #name ": a part is a whole number of quarters");                 \
     _Static_assert(((1 << (bits)) - 1) * (zero_steps) <= UINT8_MAX &&                                        \
                        ((zero_steps) & ((zero_steps)-1)) == 0,                                               \
                    #name ": zero_steps must be a power of two that keeps a zero point within a byte");
@@ -39,27 +43,54 @@ static inline void unpack_plane(const uint8_t *lane, uint32_t bits, uint32_t wid
     }
 }
 
+static void unpack_trellis(const uint8_t *lane, uint32_t bits, uint32_t *runs) {
+    for (uint32_t quarter = 0; quarter < QUARTERS; quarter++) {
+        uint32_t upper, path;
+        memcpy(&upper, lane + trellis_upper_step(bits, quarter) * STEP_BYTES, sizeof upper);
+        memcpy(&path, lane + trellis_path_step(bits, quarter) * STEP_BYTES, sizeof path);
+        upper >>= trellis_upper_shift(bits, quarter);
+        uint32_t subsets = TRELLIS_SUBSETS(path << (1 - quarter % 2));
+        for (uint32_t shift = 0; shift < 8; shift += 2)
+            *runs++ = (subsets >> shift & 0x03030303) | (upper >> shift & 0x03030303) << 2;
+    }
+}
+
+static void read_levels(const uint8_t *lane, weight_type type, int8_t levels[GROUP_SIZE]) {
+    uint32_t runs[GROUP_SIZE / LANE_BYTES] = {0}, bits = WEIGHT_FORMATS[type].bits;
+    if (weight_is_trellis(type))
+        unpack_trellis(lane, bits, runs);
+    else
+        for (uint32_t width = 8; width; width /= 2)
+            unpack_plane(lane, bits, width, runs);
+    memcpy(levels, runs, sizeof runs);
+    const int8_t *table = weight_levels(type);
+    for (size_t i = 0; table && i < GROUP_SIZE; i++)
+        levels[i] = table[levels[i]];
+}
+
 weight_group matrix_read_group(const matrix *weights, uint32_t row, uint32_t index) {
     const weight_format *format = &WEIGHT_FORMATS[weights->type];
     size_t row_in_tile = row % TILE_ROWS;
     size_t tile_index = row / TILE_ROWS * ceil_div(weights->columns, GROUP_SIZE) + index;
     const uint8_t *tile = (const uint8_t *)weights->data + tile_index * format->block_bytes;
-    uint32_t runs[GROUP_SIZE / LANE_BYTES] = {0};
-    for (uint32_t width = 8; width; width /= 2)
-        unpack_plane(tile + row_in_tile * LANE_BYTES, format->bits, width, runs);
-
-    weight_group group = {.scale =
-                              f16_to_f32(((const uint16_t *)(tile + format->scales_offset))[row_in_tile])};
-    memcpy(group.codes, runs, sizeof runs);
-    if (format->zero_steps)
-        group.zero = (float)tile[format->zeros_offset + row_in_tile] / (float)format->zero_steps;
+    weight_group group = {0};
+    read_levels(tile + row_in_tile * LANE_BYTES, weights->type, group.levels);
+    for (size_t part = 0; part < format->parts; part++) {
+        size_t place = part * TILE_ROWS + row_in_tile;
+        group.scales[part] = f16_to_f32(((const uint16_t *)(tile + format->scales_offset))[place]);
+        if (format->zero_steps)
+            group.zeros[part] = (float)tile[format->zeros_offset + place] / (float)format->zero_steps;
+    }
     return group;
 }
 
 void matrix_decode_group(const matrix *weights, uint32_t row, uint32_t index, float values[GROUP_SIZE]) {
     weight_group group = matrix_read_group(weights, row, index);
-    for (size_t i = 0; i < GROUP_SIZE; i++)
-        values[i] = group.scale * ((float)group.codes[i] - group.zero);
+    for (size_t first = 0; first < GROUP_SIZE; first += QUARTER_SIZE) {
+        size_t part = first * WEIGHT_FORMATS[weights->type].parts / GROUP_SIZE;
+        for (size_t i = first; i < first + QUARTER_SIZE; i++)
+            values[i] = group.scales[part] * ((float)group.levels[i] - group.zeros[part]);
+    }
 }
 
 static void decode_tiles(const matrix *weights, uint32_t row, float *values) {

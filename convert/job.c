@@ -8,7 +8,7 @@
 #include "base/utf8.h"
 #include "convert/report.h"
 
-static const char MIXED[] = "mixed";
+static const char MIXED[] = "mixed", TWO_AND_A_HALF[] = "q2.5";
 static const bool ROTATE_BY_DEFAULT = false;
 
 static bool parse_type(const char *name, const char *purpose, const char *more, weight_type *type,
@@ -24,6 +24,23 @@ static bool parse_type(const char *name, const char *purpose, const char *more, 
                 purpose, choices, weight_type_name(0), more);
 }
 
+/* An expert's down matrix makes nearly half of its error, so that gets the third bit. */
+static bool parse_experts(const char *name, weight_type types[SLAB_MATRICES], sluice_error *error) {
+    bool is_mixed = name && string_equal_ignoring_case(name, TWO_AND_A_HALF);
+    weight_type type = is_mixed ? WEIGHT_Q2T : WEIGHT_Q4;
+    if (!is_mixed && !parse_type(name, "experts", ", or q2.5", &type, error))
+        return false;
+    types[SLAB_GATE] = types[SLAB_UP] = type;
+    types[SLAB_DOWN] = is_mixed ? WEIGHT_Q3 : type;
+    return true;
+}
+
+static const char *name_experts(const weight_type types[SLAB_MATRICES]) {
+    return types[SLAB_GATE] == WEIGHT_Q2T && types[SLAB_DOWN] == WEIGHT_Q3
+               ? TWO_AND_A_HALF
+               : weight_type_name(types[SLAB_GATE]);
+}
+
 /* A mixed trunk is q6, but for the large matrices where q4 costs the least for the bytes that it saves. */
 weight_type job_trunk_type(void *context, uint32_t layer, tensor_role role, weight_type usual) {
     (void)layer;
@@ -34,14 +51,25 @@ weight_type job_trunk_type(void *context, uint32_t layer, tensor_role role, weig
     return self->mixed_trunk && tolerant ? WEIGHT_Q4 : usual;
 }
 
+/* A trellis has no room for outliers. */
+static bool settle_rotation(job *self, sluice_error *error) {
+    const container_types *types = &self->spec.types;
+    if (!weight_is_trellis(types->trunk) && !weight_is_trellis(types->experts[SLAB_GATE]))
+        return true;
+    if (self->rotation == SLUICE_OFF)
+        return fail(error, SLUICE_E_ARGUMENT, "q3, q2.5 and q2t need rotation; leave out --rotation off");
+    self->rotation = SLUICE_ON;
+    return true;
+}
+
 bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
                sluice_error *error) {
     *self = (job){.path = path, .options = settings->options, .rotation = settings->rotation};
     if (!path && !self->options.dry_run)
         return fail(error, SLUICE_E_ARGUMENT, "name the container to write, as in -o model.slab");
     self->mixed_trunk = self->options.trunk && string_equal_ignoring_case(self->options.trunk, MIXED);
-    weight_type experts = WEIGHT_Q4, trunk = self->mixed_trunk ? WEIGHT_Q6 : WEIGHT_Q8;
-    if (!parse_type(self->options.experts, "experts", "", &experts, error) ||
+    weight_type experts[SLAB_MATRICES], trunk = self->mixed_trunk ? WEIGHT_Q6 : WEIGHT_Q8;
+    if (!parse_experts(self->options.experts, experts, error) ||
         !(self->mixed_trunk || parse_type(self->options.trunk, "trunk", ", or mixed", &trunk, error)))
         return false;
     uint64_t alignment = self->options.alignment ? self->options.alignment : DEFAULT_SLAB_ALIGNMENT;
@@ -49,11 +77,14 @@ bool job_begin(job *self, const char *path, const sluice_converter *settings, co
         return fail(error, SLUICE_E_ARGUMENT, "the alignment must be a power of two from %s to %s",
                     size_format(MIN_SLAB_ALIGNMENT).text, size_format(MAX_SLAB_ALIGNMENT).text);
     self->spec.alignment = alignment;
-    self->spec.types = (container_types){.trunk = trunk,
-                                         .source = WEIGHT_BF16,
-                                         .experts = {experts, experts, experts},
-                                         .choose = job_trunk_type,
-                                         .context = self};
+    self->spec.types =
+        (container_types){.trunk = trunk,
+                          .source = WEIGHT_BF16,
+                          .experts = {experts[SLAB_GATE], experts[SLAB_UP], experts[SLAB_DOWN]},
+                          .choose = job_trunk_type,
+                          .context = self};
+    if (!settle_rotation(self, error))
+        return false;
     self->parallel = parallel_job_create(monitor, error);
     return self->parallel != NULL;
 }
@@ -146,10 +177,9 @@ static json_t *describe_calibration(const calibration_facts *facts) {
 
 static bool add_provenance(job *self, sluice_error *error) {
     const container_types *types = &self->spec.types;
-    json_t *facts =
-        json_pack("{ss ss ss ss}", "converter", "sluice " SLUICE_VERSION, "source", self->key.source_name,
-                  "trunk", self->mixed_trunk ? MIXED : weight_type_name(types->trunk), "experts",
-                  weight_type_name(types->experts[0]));
+    json_t *facts = json_pack(
+        "{ss ss ss ss}", "converter", "sluice " SLUICE_VERSION, "source", self->key.source_name, "trunk",
+        self->mixed_trunk ? MIXED : weight_type_name(types->trunk), "experts", name_experts(types->experts));
     if (self->calibration && json_object_set_new(facts, "calibration",
                                                  describe_calibration(importance_facts(self->calibration)))) {
         json_decref(facts);

@@ -34,9 +34,11 @@ typedef struct {
 
 bool encode_run(const model_desc *desc, const matrix_slot *slot, const row_run *run, const error_costs *costs,
                 sluice_error *error) {
-    bool rotated = desc->rotated && slot->piece->kind != PIECE_SPARE;
-    return (rotated ? quantize_rotated_rows : quantize_rows)(
-        slot->type, run->values, run->count, slot->columns, costs, run->encoded, run->loss, error);
+    if (desc->rotated && slot->piece->kind != PIECE_SPARE)
+        return quantize_rotated_rows(slot->type, run->values, run->count, slot->columns, NULL, run->encoded,
+                                     run->loss, error);
+    return quantize_rows(slot->type, run->values, run->count, slot->columns, costs, run->encoded, run->loss,
+                         error);
 }
 
 static uint32_t widest_row(const pipeline *self) {

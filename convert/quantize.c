@@ -14,67 +14,6 @@
  * calibration text never used. */
 #define MIN_IMPORTANCE 0x1p-10f
 
-/* The ranges that the search tries. They were chosen greedily on Gaussian and Student-t weights: each is the
- * one that lowered the error most. */
-static const range_trim Q6_TRIMS[] = {{0, 0},          {0.25f, -0.75f}, {0.25f, 0},
-                                      {-0.25f, 0.25f}, {0.5f, -0.25f},  {0, 0.25f}};
-static const range_trim Q4_TRIMS[] = {
-    {0, 0},        {0, 0.5f},  {0.5f, 0},  {0.5f, 0.5f}, {0.75f, 0},     {0.25f, 0.5f},
-    {0.5f, 0.25f}, {0, 0.75f}, {0.25f, 0}, {0, 0.25f},   {0.5f, -0.25f}, {0.25f, 0.25f},
-};
-static const range_trim Q2_TRIMS[] = {
-    {0, 0},         {0.5f, 0.5f},   {0.75f, 0.375f}, {0.375f, 0.75f},
-    {0.5f, 0.625f}, {0.625f, 0.5f}, {0.875f, 0.25f}, {0.25f, 0.875f},
-};
-
-// clang-format off
-#define TRIM_ROW(low, a, b, c, d) {low, a}, {low, b}, {low, c}, {low, d}
-#define TRIM_SQUARE(a, b, c, d) \
-    {TRIM_ROW(a, a, b, c, d), TRIM_ROW(b, a, b, c, d), TRIM_ROW(c, a, b, c, d), TRIM_ROW(d, a, b, c, d)}
-// clang-format on
-static const range_trim Q6_THOROUGH[] = TRIM_SQUARE(-0.25f, 0.1f, 0.4f, 0.8f);
-static const range_trim Q4_THOROUGH[] = TRIM_SQUARE(0, 0.27f, 0.55f, 0.9f);
-static const range_trim Q2_THOROUGH[] = TRIM_SQUARE(0.1f, 0.4f, 0.6f, 0.8f);
-
-size_t usable_tile_encoders(tile_encoder *encoders[TILE_ENCODERS]) {
-    size_t count = 0;
-    encoders[count++] = encode_tile_baseline;
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2"))
-        encoders[count++] = encode_tile_avx2;
-    if (__builtin_cpu_supports("avx512f"))
-        encoders[count++] = encode_tile_avx512;
-#endif
-    return count;
-}
-
-/* Packs `width` bits of every code, from bit `shift` up, into their plane of the tile at `out`. */
-static inline void pack_plane(const loose_tile *tile, uint32_t width, uint32_t shift, uint8_t *out) {
-    uint32_t mask = ((1u << width) - 1) * 0x01010101u, runs_per_step = 8 / width;
-    uint8_t *steps = out + CODE_BYTES((size_t)shift);
-    for (size_t run = 0; run < COUNT_OF(tile->lanes); run += runs_per_step) {
-        uint32_t step[TILE_ROWS] = {0};
-        for (uint32_t field = 0; field < runs_per_step; field++)
-            for (size_t row = 0; row < TILE_ROWS; row++)
-                step[row] |= (tile->lanes[run + field][row] >> shift & mask) << field * width;
-        memcpy(steps, step, sizeof step);
-        steps += sizeof step;
-    }
-}
-
-/* Returns where the tile ends. */
-static uint8_t *pack_tile(weight_type type, const loose_tile *tile, uint8_t *out) {
-    const weight_format *format = &WEIGHT_FORMATS[type];
-#pragma GCC unroll 4
-    for (uint32_t width = 8; width; width /= 2)
-        if (format->bits & width)
-            pack_plane(tile, width, plane_shift(format->bits, width), out);
-    memcpy(out + format->scales_offset, tile->scales, sizeof tile->scales);
-    if (format->zero_steps)
-        memcpy(out + format->zeros_offset, tile->zeros, sizeof tile->zeros);
-    return out + format->block_bytes;
-}
-
 /* Only ratios inside a group matter, so its largest importance becomes 1. */
 static void normalize_importance(const float *importance, uint32_t count, float *normalized) {
     float largest = 0;
@@ -91,6 +30,7 @@ typedef struct {
     tile_source source;
     tile_feedback feedback;
     float importance[GROUP_SIZE], gains[GROUP_SIZE];
+    float rotated[TILE_ROWS][GROUP_SIZE];
 } tile_setting;
 
 static void set_feedback(const error_costs *costs, uint32_t column, tile_setting *setting) {
@@ -115,43 +55,59 @@ static void set_feedback(const error_costs *costs, uint32_t column, tile_setting
 typedef struct {
     matrix shape;
     const float *values;
+    bool rotated;
     error_costs costs;
     float (*errors)[TILE_ROWS]; /* room for those of a block, if the costs have a correlation */
     uint8_t *out;
 } encode_job;
 
+/* Points the setting at the part of a tile that starts at `row` and `column`, which may be all padding. */
+static void set_part(const encode_job *job, uint32_t row, uint32_t column, tile_setting *setting) {
+    const matrix *shape = &job->shape;
+    tile_source *source = &setting->source;
+    source->values = job->values + (size_t)row * shape->columns + min_u64(column, shape->columns);
+    source->stride = shape->columns;
+    source->rows = min_u64(TILE_ROWS, shape->rows - row);
+    source->columns =
+        min_u64(GROUP_SIZE / WEIGHT_FORMATS[shape->type].parts, saturating_sub(shape->columns, column));
+    if (job->rotated) {
+        uint32_t group = column / GROUP_SIZE * GROUP_SIZE;
+        for (size_t i = 0; column == group && i < source->rows; i++)
+            rotate_group(source->values + i * shape->columns, shape->columns - column, setting->rotated[i]);
+        source->values = &setting->rotated[0][column - group];
+        source->stride = GROUP_SIZE;
+        source->columns = GROUP_SIZE / WEIGHT_FORMATS[shape->type].parts;
+    }
+    if (job->costs.correlation)
+        set_feedback(&job->costs, column, setting);
+    else if (job->costs.importance)
+        normalize_importance(job->costs.importance + column, source->columns, setting->importance);
+}
+
 static bool encode_tiles(const encode_job *job, quantize_loss *loss) {
     const matrix *shape = &job->shape;
-    const error_costs *costs = &job->costs;
-    uint8_t *out = job->out;
-    tile_encoder *encoders[TILE_ENCODERS];
-    tile_encoder *encode = encoders[usable_tile_encoders(encoders) - 1];
-    tile_setting setting = {.feedback.errors = job->errors};
+    const quantize_kernels *kernels = best_quantize_kernels();
+    code_grid grid = code_grid_of(shape->type, job->costs.correlation || job->costs.importance);
+    tile_setting setting = {.source.grid = shape->type == WEIGHT_Q8 ? NULL : &grid,
+                            .feedback.errors = job->errors};
     for (size_t i = 0; i < GROUP_SIZE; i++)
         setting.importance[i] = 1;
-    tile_source *source = &setting.source;
-    source->stride = shape->columns;
-    source->importance = setting.importance;
-    source->grid = (costs->correlation || costs->importance ? thorough_grid_of : code_grid_of)(shape->type);
-    for (uint32_t row = 0; row < shape->rows; row += TILE_ROWS) {
+    setting.source.importance = setting.importance;
+    uint8_t *out = job->out;
+    for (uint32_t row = 0; row < shape->rows; row += TILE_ROWS)
         for (uint32_t column = 0; column < shape->columns; column += GROUP_SIZE) {
-            source->values = job->values + row * source->stride + column;
-            source->rows = min_u64(TILE_ROWS, shape->rows - row);
-            source->columns = min_u64(GROUP_SIZE, shape->columns - column);
-            if (costs->correlation)
-                set_feedback(costs, column, &setting);
-            else if (costs->importance)
-                normalize_importance(costs->importance + column, source->columns, setting.importance);
-            loose_tile tile;
-            if (!encode(source, &tile))
-                return false;
-            out = pack_tile(shape->type, &tile, out);
-            for (size_t lane = 0; lane < TILE_ROWS; lane++) {
-                loss->squared_error += tile.squared_errors[lane];
-                loss->squared_norm += tile.squared_norms[lane];
+            loose_tile parts[QUARTERS];
+            for (uint32_t part = 0; part < WEIGHT_FORMATS[shape->type].parts; part++) {
+                set_part(job, row, column + part * grid.part_size, &setting);
+                if (!kernels->encode_tile(&setting.source, &parts[part]))
+                    return false;
+                for (size_t lane = 0; lane < TILE_ROWS; lane++) {
+                    loss->squared_error += parts[part].squared_errors[lane];
+                    loss->squared_norm += parts[part].squared_norms[lane];
+                }
             }
+            out = pack_tile(shape->type, parts, out);
         }
-    }
     return true;
 }
 
@@ -183,36 +139,8 @@ static bool encode_bf16(const encode_job *job, quantize_loss *loss) {
     return add_float_loss(job, squared_error, loss);
 }
 
-#define GRID_CONSTANTS(type, name, bits, zero_steps)                                                         \
-    type##_TOP_CODE = (1 << (bits)) - 1, type##_ZERO_STEPS = (zero_steps),
-enum { QUANTIZED_TYPES(GRID_CONSTANTS) };
-#define GRID(type, trims)                                                                                    \
-    { type##_TOP_CODE, type##_ZERO_STEPS, trims, COUNT_OF(trims) }
-
-static const struct {
-    /* False if a value is not finite, or too large for the type. */
-    bool (*encode)(const encode_job *job, quantize_loss *loss);
-    code_grid quick, thorough; /* for a type with a zero point */
-} ENCODERS[] = {
-    [WEIGHT_F32] = {.encode = encode_f32},
-    [WEIGHT_BF16] = {.encode = encode_bf16},
-    [WEIGHT_Q8] = {.encode = encode_tiles},
-    [WEIGHT_Q6] = {encode_tiles, GRID(WEIGHT_Q6, Q6_TRIMS), GRID(WEIGHT_Q6, Q6_THOROUGH)},
-    [WEIGHT_Q4] = {encode_tiles, GRID(WEIGHT_Q4, Q4_TRIMS), GRID(WEIGHT_Q4, Q4_THOROUGH)},
-    [WEIGHT_Q2] = {encode_tiles, GRID(WEIGHT_Q2, Q2_TRIMS), GRID(WEIGHT_Q2, Q2_THOROUGH)},
-};
-_Static_assert(COUNT_OF(ENCODERS) == WEIGHT_TYPES, "every weight type needs an encoder");
-
-const code_grid *code_grid_of(weight_type type) {
-    return weight_has_zeros(type) ? &ENCODERS[type].quick : NULL;
-}
-
-const code_grid *thorough_grid_of(weight_type type) {
-    return weight_has_zeros(type) ? &ENCODERS[type].thorough : NULL;
-}
-
 bool type_heeds_costs(weight_type type) {
-    return weight_has_zeros(type);
+    return (weight_has_zeros(type) && WEIGHT_FORMATS[type].parts == 1) || weight_is_trellis(type);
 }
 
 static bool fail_values(weight_type type, const float *values, size_t count, sluice_error *error) {
@@ -227,10 +155,8 @@ static bool fail_values(weight_type type, const float *values, size_t count, slu
                 largest, weight_type_name(type));
 }
 
-bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
-                   const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error) {
-    encode_job job = {
-        .shape = {.type = type, .rows = rows, .columns = columns}, .values = values, .out = encoded};
+static bool encode(encode_job job, const error_costs *costs, quantize_loss *loss, sluice_error *error) {
+    weight_type type = job.shape.type;
     if (costs && type_heeds_costs(type))
         job.costs = *costs;
     if (job.costs.correlation) {
@@ -238,31 +164,25 @@ bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_
         if (!job.errors)
             return fail_memory(error);
     }
-    bool ok = ENCODERS[type].encode(&job, loss);
+    bool ok = (type == WEIGHT_F32    ? encode_f32
+               : type == WEIGHT_BF16 ? encode_bf16
+                                     : encode_tiles)(&job, loss);
     free(job.errors);
-    return ok || fail_values(type, values, (size_t)rows * columns, error);
+    return ok || fail_values(type, job.values, (size_t)job.shape.rows * job.shape.columns, error);
+}
+
+bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
+                   const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error) {
+    encode_job job = {.shape = {NULL, type, rows, columns}, .values = values, .out = encoded};
+    return encode(job, weight_is_trellis(type) ? NULL : costs, loss, error);
 }
 
 bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
-                           const error_costs *costs, void *encoded, quantize_loss *loss,
+                           const correlation *inputs, void *encoded, quantize_loss *loss,
                            sluice_error *error) {
-    (void)costs;
-    if (!weight_is_quantized(type))
-        return quantize_rows(type, values, rows, columns, NULL, encoded, loss, error);
-    uint32_t width = (uint32_t)round_up(columns, GROUP_SIZE);
-    float *band = malloc((size_t)TILE_ROWS * width * sizeof *band);
-    bool ok = band || fail_memory(error);
-    for (uint32_t first = 0; ok && first < rows; first += TILE_ROWS) {
-        uint32_t count = (uint32_t)min_u64(TILE_ROWS, rows - first);
-        for (size_t row = 0; row < count; row++)
-            for (uint32_t column = 0; column < columns; column += GROUP_SIZE)
-                rotate_group(values + (first + row) * columns + column, columns - column,
-                             band + row * width + column);
-        ok = quantize_rows(type, band, count, width, NULL,
-                           (uint8_t *)encoded + matrix_bytes(type, first, columns), loss, error);
-    }
-    free(band);
-    return ok;
+    encode_job job = {
+        .shape = {NULL, type, rows, columns}, .values = values, .rotated = true, .out = encoded};
+    return encode(job, &(error_costs){.correlation = inputs}, loss, error);
 }
 
 /* Fills one row of a tile from the group that starts at `column`. */
@@ -274,7 +194,7 @@ static bool repack_group(const int4_rows *source, uint32_t row, uint32_t column,
     if (zero > 15 || !isfinite(f16_to_f32(source->scales[group])))
         return fail(error, SLUICE_E_FORMAT, "an int4 scale is not finite, or a zero point is above 15");
     tile->scales[lane] = source->scales[group];
-    tile->zeros[lane] = zero * WEIGHT_Q4_ZERO_STEPS;
+    tile->zeros[lane] = zero * 16;
     memset(codes, zero, sizeof codes);
     memcpy(codes, source->codes + (size_t)row * source->columns + column,
            min_u64(GROUP_SIZE, source->columns - column));

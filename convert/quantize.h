@@ -19,7 +19,8 @@ typedef struct {
     const float *importance;
 } error_costs;
 
-/* Whether quantize_rows uses `costs`. Types of 8 bits or more lose too little for them to matter. */
+/* Whether calibration improves the type. Those of 8 bits or more lose too little for it to matter, and those
+ * of several parts are for weights that are quantized already. A trellis heeds it only in a rotated model. */
 bool type_heeds_costs(weight_type type);
 
 /* Encodes values[rows][columns] as matrix_bytes(type, rows, columns) bytes, and adds to `loss`. A matrix
@@ -30,9 +31,10 @@ bool type_heeds_costs(weight_type type);
 bool quantize_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
                    const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error);
 
-/* The same for a rotated model. A correlation must be that of the rotated inputs. */
+/* The same for a rotated model. `inputs` is NULL, or comes from correlation_factor_rotated(). */
 bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows, uint32_t columns,
-                           const error_costs *costs, void *encoded, quantize_loss *loss, sluice_error *error);
+                           const correlation *inputs, void *encoded, quantize_loss *loss,
+                           sluice_error *error);
 
 /* Weights that are int4 already: w = scale * (code - zero). */
 typedef struct {

@@ -66,17 +66,28 @@ static void random_floats(random_state *generator, spread wanted, size_t count, 
         values[i] = wanted.mean + width * ((float)random_unit(generator) - 0.5f);
 }
 
+/* The RMS of a table. */
+static float level_deviation(weight_type type) {
+    const int8_t *levels = weight_levels(type);
+    float squares = 0;
+    for (size_t i = 0; levels && i < TABLE_LEVELS; i++)
+        squares += (float)(levels[i] * levels[i]);
+    return sqrtf(squares / TABLE_LEVELS);
+}
+
 /* Random bits are valid codes, so nothing is quantized: each row just gets a scale and a mid-range zero
  * point. */
 static void random_tiles(random_state *generator, weight_type type, float deviation, size_t count,
                          uint8_t *tiles) {
     const weight_format *format = &WEIGHT_FORMATS[type];
     size_t code_bytes = format->scales_offset, tile_bytes = format->block_bytes;
-    uint32_t levels = 1u << format->bits, middle = (levels - 1) * format->zero_steps / 2;
-    uint64_t set_bits = format->zero_steps ? 0 : 0x0101010101010101; /* signed codes are odd, so never -128 */
-    uint16_t scales[TILE_ROWS];
-    for (size_t row = 0; row < TILE_ROWS; row++)
-        scales[row] = f32_to_f16(deviation * sqrtf(12) / (float)levels);
+    uint32_t codes_in_all = 1u << format->bits, middle = (codes_in_all - 1) * format->zero_steps / 2;
+    uint64_t set_bits = format->bits == 8 ? 0x0101010101010101 : 0; /* signed codes are odd, so never -128 */
+    float scale =
+        weight_levels(type) ? deviation / level_deviation(type) : deviation * sqrtf(12) / (float)codes_in_all;
+    uint16_t scales[QUARTERS * TILE_ROWS];
+    for (size_t i = 0; i < COUNT_OF(scales); i++)
+        scales[i] = f32_to_f16(scale);
 
     random_state local = *generator; /* so that it stays in a register */
     for (uint8_t *tile = tiles; tile < tiles + count * tile_bytes; tile += tile_bytes) {
@@ -84,8 +95,8 @@ static void random_tiles(random_state *generator, weight_type type, float deviat
             uint64_t codes = random_u64(&local) | set_bits;
             memcpy(tile + i, &codes, sizeof codes);
         }
-        memcpy(tile + code_bytes, scales, sizeof scales);
-        memset(tile + code_bytes + sizeof scales, (int)middle, tile_bytes - code_bytes - sizeof scales);
+        memcpy(tile + code_bytes, scales, format->zeros_offset - code_bytes);
+        memset(tile + format->zeros_offset, (int)middle, tile_bytes - format->zeros_offset);
     }
     *generator = local;
 }

@@ -13,7 +13,7 @@ time-kernels: $(HARNESS)
 check-emulated: check-arm check-simde check-old-x86
 
 # For other processors the harness is linked from the few files that it calls, and so needs no libraries.
-BARE_SOURCES := $(call sources,runtime/kernels) base/error.c base/utf8.c container/weights.c
+BARE_SOURCES := $(call sources,runtime/kernels) base/error.c base/utf8.c container/rotation.c container/weights.c
 $(BUILD)/bare-harness: $(HARNESS_OBJECTS) $(call objects,$(BARE_SOURCES))
 	$(call say,LINK)$(CC) -static -Wl,--gc-sections $^ -lm -o $@
 

@@ -1,4 +1,4 @@
-/* The tile encoder for AVX-512. */
+/* The quantizer's kernels for AVX-512. */
 #include "convert/quantize/tile.h"
 
 #if defined(__x86_64__)
@@ -6,8 +6,8 @@
 
 #define LANES 16
 #define TARGET __attribute__((target("avx512f")))
-#define ENCODE_TILE encode_tile_avx512
+#define KERNELS QUANTIZE_AVX512
 #define LESSER _mm512_min_ps
 #define GREATER _mm512_max_ps
-#include "convert/quantize/search.h"
+#include "convert/quantize/all.h"
 #endif

@@ -1,5 +1,4 @@
-/* Choosing codes when errors are fed forward: the second half of search.h. convert/correlation.h has the
- * idea.
+/* Choosing codes when errors are fed forward. convert/correlation.h has the idea.
  *
  * Write x~ for x[k] + the sum over j < k of factor[k][j] * x[j]. The cost of a group is then the weighted
  * squared distance between value~ and scale * (code~ - zero * one~), so the least squares of the plain search
@@ -18,11 +17,6 @@ typedef struct {
     floats low, high;                 /* of the values that would meet the targets exactly */
     fit_terms terms;
 } fed_groups;
-
-typedef struct {
-    fit fit;
-    floats codes[GROUP_SIZE];
-} coded_fit;
 
 /* The correction that each column receives from the errors of the block's earlier groups. */
 LANE_FUNCTION void carry_in(const tile_source *source, const fed_groups *fed, uint32_t first_row,

@@ -13,15 +13,15 @@ struct tile_format {
 
 DEVICE tile_format format_with(uint32_t bits, int zero_steps) {
     return {bits,
-            TILE_BYTES(bits, zero_steps),
+            TILE_BYTES(bits, zero_steps, 1),
             CODE_BYTES(bits),
-            ZEROS_OFFSET(bits),
+            ZEROS_OFFSET(bits, 1),
             zero_steps ? zero_steps : 1,
             zero_steps != 0};
 }
 
 DEVICE tile_format format_of(weight_type type) {
-#define FORMAT_IF(which, name, bits, zero_steps) type == (which) ? format_with(bits, zero_steps):
+#define FORMAT_IF(which, name, bits, zero_steps, ...) type == (which) ? format_with(bits, zero_steps):
     return QUANTIZED_TYPES(FORMAT_IF) tile_format{};
 #undef FORMAT_IF
 }
@@ -30,7 +30,7 @@ template <weight_type WHICH> struct type_constant { static constexpr weight_type
 
 /* Calls visit(a type_constant), so that each quantized type gets code of its own. */
 template <class VISIT> DEVICE void with_constant_type(weight_type type, VISIT visit) {
-#define VISIT_IF(which, name, bits, zero_steps)                                                              \
+#define VISIT_IF(which, name, bits, zero_steps, ...)                                                         \
     if (type == (which))                                                                                     \
         return visit(type_constant<which>());
     QUANTIZED_TYPES(VISIT_IF)

@@ -5,7 +5,8 @@
 #include "runtime/backend/steps.h"
 
 /* tiles.cuh unpacks signed bytes, and one or two planes of smaller codes. */
-#define BIT_IF_UNPACKED(type, name, bits, zero_steps) | ((zero_steps) ? (bits) <= 6 : (bits) == 8) << (type)
+#define BIT_IF_UNPACKED(type, name, bits, zero_steps, parts, levels)                                         \
+    | ((parts) == 1 && (levels) == LEVELS_UNIFORM) << (type)
 
 enum {
     KERNEL_FLOAT_TYPES = 1 << WEIGHT_F32 | 1 << WEIGHT_BF16, /* by fetch_weights, in product.cuh */

@@ -24,6 +24,7 @@ typedef struct {
     /* -8 times the sum of the codes in the first two bytes of every lane, and of those in the last two. AVX2
      * starts its 16-bit sums for 4-bit weights from these, so that they end in range even if they wrap. */
     int16_t centering[2];
+    float quarter_sums[QUARTERS]; /* code_sum, for types of several parts */
 } input_group;
 
 /* outputs[t][r - first_row] = weights[r] . inputs[t], for first_row <= r < first_row + row_count.

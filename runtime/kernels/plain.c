@@ -14,6 +14,7 @@ static void quantize_group(const float *values, size_t count, input_group *group
     for (size_t i = 0; i < count && factor != 0; i++) {
         group->codes[i] = (int8_t)lrintf(values[i] * factor);
         group->code_sum += group->codes[i];
+        group->quarter_sums[i / QUARTER_SIZE] += group->codes[i];
         group->centering[i / 2 % 2] -= 8 * group->codes[i];
     }
 }
@@ -31,15 +32,20 @@ static void quantize_rotated(const float *values, size_t count, input_group *gro
     }
 }
 
-static float group_product(const weight_group *weights, const input_group *input) {
+static float part_product(const weight_group *weights, const input_group *input, size_t part,
+                          uint32_t parts) {
     int32_t sum = 0;
-    for (size_t i = 0; i < GROUP_SIZE; i++)
-        sum += weights->codes[i] * input->codes[i];
-    return ((float)sum - weights->zero * input->code_sum) * (weights->scale * input->scale);
+    for (size_t first = part * GROUP_SIZE / parts; first < (part + 1) * GROUP_SIZE / parts;
+         first += QUARTER_SIZE)
+        for (size_t i = first; i < first + QUARTER_SIZE; i++)
+            sum += weights->levels[i] * input->codes[i];
+    return ((float)sum - weights->zeros[part] * part_sum(input, part, parts)) *
+           (weights->scales[part] * input->scale);
 }
 
 static void matmul_quantized(const matmul_job *job) {
     size_t groups = ceil_div(job->weights->columns, GROUP_SIZE);
+    uint32_t parts = WEIGHT_FORMATS[job->weights->type].parts;
     for (size_t r = 0; r < job->row_count; r++) {
         size_t row = job->first_row + r;
         for (size_t t = 0; t < job->tokens; t++)
@@ -47,7 +53,9 @@ static void matmul_quantized(const matmul_job *job) {
         for (size_t g = 0; g < groups; g++) {
             weight_group group = matrix_read_group(job->weights, (uint32_t)row, (uint32_t)g);
             for (size_t t = 0; t < job->tokens; t++)
-                job->outputs[t][r] += group_product(&group, (const input_group *)job->inputs[t] + g);
+                for (size_t part = 0; part < parts; part++)
+                    job->outputs[t][r] +=
+                        part_product(&group, (const input_group *)job->inputs[t] + g, part, parts);
         }
     }
 }

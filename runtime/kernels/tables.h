@@ -15,6 +15,12 @@ void fill_neon(cpu_kernels *kernels);
 void fill_neon_dotprod(cpu_kernels *kernels);
 void fill_neon_i8mm(cpu_kernels *kernels);
 
+/* The sum of the codes that meet one of a weight type's `parts`. */
+static inline float part_sum(const input_group *group, size_t part, uint32_t parts) {
+    const float *quarters = group->quarter_sums + part * (QUARTERS / parts);
+    return parts == 1 ? group->code_sum : parts == 2 ? quarters[0] + quarters[1] : quarters[0];
+}
+
 /* Sets a group's scale from its largest magnitude, and returns what turns a value into a code. That is 0
  * for a group that is not finite, or so small that the reciprocal would not be. */
 static inline float set_group_scale(input_group *group, float largest) {

@@ -98,7 +98,7 @@ static double output_error(weight_type type, const error_costs *costs, const flo
 
 static void wider_blocks_leave_less_error(void **state) {
     (void)state;
-    for (weight_type type = WEIGHT_Q6; type < WEIGHT_TYPES; type++) {
+    for (weight_type type = WEIGHT_Q6; type <= WEIGHT_Q2; type++) {
         double before = output_error(type, NULL, NULL);
         for (uint32_t block = 64; block <= 512; block *= 8) {
             correlation shared = correlate(block);
@@ -139,8 +139,7 @@ static void sums_that_no_text_could_give_cost_little(void **state) {
 
 static void every_instruction_set_gives_the_same_tiles(void **state) {
     (void)state;
-    tile_encoder *encoders[TILE_ENCODERS];
-    size_t count = usable_tile_encoders(encoders);
+    code_grid grid = code_grid_of(WEIGHT_Q4, true);
     correlation shared = correlate(512);
     float weights[GROUP_SIZE], carried[PADDED_COLUMNS][TILE_ROWS] = {0};
     for (size_t i = 0; i < GROUP_SIZE; i++)
@@ -148,19 +147,16 @@ static void every_instruction_set_gives_the_same_tiles(void **state) {
     for (uint32_t column = 0; column < COLUMNS; column += GROUP_SIZE) {
         tile_feedback feedback = {column, products + triangle_row(512, column), shared.order + column,
                                   weights, carried};
-        tile_source source = {&values[0][column],
-                              COLUMNS,
-                              TILE_ROWS - 3,
-                              min_u64(GROUP_SIZE, COLUMNS - column),
-                              weights,
-                              thorough_grid_of(WEIGHT_Q4),
-                              &feedback};
-        uint64_t hashes[TILE_ENCODERS];
-        for (size_t i = 0; i < count; i++) {
+        tile_source source = {
+            &values[0][column], COLUMNS, TILE_ROWS - 3, min_u64(GROUP_SIZE, COLUMNS - column), weights, &grid,
+            &feedback};
+        uint64_t first = 0;
+        for (size_t i = 0; usable_quantize_kernels(i); i++) {
             loose_tile tile;
-            assert_true(encoders[i](&source, &tile));
-            hashes[i] = hash_seeded(&tile, sizeof tile, hash_bytes(carried, sizeof carried));
-            assert_int_equal(hashes[i], hashes[0]);
+            assert_true(usable_quantize_kernels(i)->encode_tile(&source, &tile));
+            uint64_t hash = hash_seeded(&tile, sizeof tile, hash_bytes(carried, sizeof carried));
+            first = i ? first : hash;
+            assert_int_equal(hash, first);
         }
     }
     correlation_free(&shared);
@@ -170,7 +166,7 @@ static void the_bytes_are_the_same_everywhere(void **state) {
     (void)state;
     correlation shared = correlate(128);
     uint64_t hash = 0;
-    for (weight_type type = WEIGHT_Q6; type < WEIGHT_TYPES; type++) {
+    for (weight_type type = WEIGHT_Q6; type <= WEIGHT_Q2; type++) {
         round_trip(type, &(error_costs){&shared, shared.squares});
         hash = hash_seeded(encoded, matrix_bytes(type, ROWS, COLUMNS), hash);
     }

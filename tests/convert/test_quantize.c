@@ -42,8 +42,9 @@ static double round_trip(weight_type type, uint32_t rows, uint32_t columns, cons
 }
 
 static const double GAUSSIAN_BOUNDS[WEIGHT_TYPES] = {
-    [WEIGHT_F32] = 0,     [WEIGHT_BF16] = 0.0018, [WEIGHT_Q8] = 0.0061,
-    [WEIGHT_Q6] = 0.0203, [WEIGHT_Q4] = 0.082,    [WEIGHT_Q2] = 0.325,
+    [WEIGHT_F32] = 0,       [WEIGHT_BF16] = 0.0018, [WEIGHT_Q8] = 0.0061, [WEIGHT_Q6] = 0.0203,
+    [WEIGHT_Q4] = 0.082,    [WEIGHT_Q2] = 0.325,    [WEIGHT_Q3] = 0.149,  [WEIGHT_Q2T] = 0.294,
+    [WEIGHT_Q4G32] = 0.074, [WEIGHT_FP4] = 0.096,   [WEIGHT_NL4] = 0.077, [WEIGHT_FP4G16] = 0.084,
 };
 
 static void gaussian_error_is_within_bounds_at_any_scale(void **state) {
@@ -57,6 +58,11 @@ static void gaussian_error_is_within_bounds_at_any_scale(void **state) {
                 fail_msg("%s at deviation %g: %g", weight_type_name(type), deviations[i], relative);
         }
     }
+}
+
+/* Other types have no level of 0. */
+static bool can_be_zero(weight_type type) {
+    return !weight_levels(type) || weight_levels(type)[0] == 0;
 }
 
 static void assert_zero_padding(weight_type type, uint32_t rows, uint32_t columns) {
@@ -74,10 +80,13 @@ static void odd_shapes_are_padded_with_exact_zeros(void **state) {
     for (int trial = 0; trial < 200; trial++) {
         uint32_t rows = 9 + random_below(&generator, 40), columns = 1 + random_below(&generator, 200);
         weight_type type = WEIGHT_Q8 + trial % (WEIGHT_TYPES - WEIGHT_Q8);
+        if (weight_is_trellis(type)) /* rotation fills its groups */
+            columns = round_up(columns, GROUP_SIZE);
         memset(encoded, 0xa5, matrix_bytes(type, rows, columns) + 1);
         assert_true(round_trip(type, rows, columns, NULL) < 1.25 * GAUSSIAN_BOUNDS[type]);
         assert_int_equal(encoded[matrix_bytes(type, rows, columns)], 0xa5);
-        assert_zero_padding(type, rows, columns);
+        if (can_be_zero(type))
+            assert_zero_padding(type, rows, columns);
     }
 }
 
@@ -91,7 +100,8 @@ static void constant_groups_are_close_to_exact(void **state) {
             assert_ok(quantize_rows(type, values, 16, 100, NULL, encoded, &(quantize_loss){0}, &error),
                       &error);
             decode(type, 16, 100);
-            for (size_t j = 0; j < 16 * 100; j++)
+            /* A trellis is for rotated groups, which are constant only if they are 0. */
+            for (size_t j = 0; j < 16 * 100 && (!weight_is_trellis(type) || constants[i] == 0); j++)
                 assert_true(fabsf(decoded[j] - constants[i]) <= fmaxf(fabsf(constants[i]) / 2000, 1e-30f));
         }
     }
@@ -136,8 +146,6 @@ static void importance_moves_the_error_to_other_columns(void **state) {
 
 static void every_instruction_set_gives_the_same_tiles(void **state) {
     (void)state;
-    tile_encoder *encoders[TILE_ENCODERS];
-    size_t count = usable_tile_encoders(encoders);
     random_state generator = {8};
     float importance[GROUP_SIZE];
     for (int trial = 0; trial < 1000; trial++) {
@@ -145,19 +153,22 @@ static void every_instruction_set_gives_the_same_tiles(void **state) {
             values[i] = ldexpf(random_gaussian(&generator) + trial % 3, trial % 37 - 26);
         for (size_t i = 0; i < GROUP_SIZE; i++)
             importance[i] = 1 - random_unit(&generator);
+        weight_type type = WEIGHT_Q8 + trial % (WEIGHT_TYPES - WEIGHT_Q8);
+        code_grid grid = code_grid_of(type, false);
         tile_source source = {values,
                               GROUP_SIZE,
                               TILE_ROWS - trial % 13,
                               GROUP_SIZE - trial % 7 * 9,
                               importance,
-                              code_grid_of(WEIGHT_Q8 + trial % (WEIGHT_TYPES - WEIGHT_Q8)),
+                              type == WEIGHT_Q8 ? NULL : &grid,
                               NULL};
-        uint64_t hashes[TILE_ENCODERS];
-        for (size_t i = 0; i < count; i++) {
-            loose_tile tile;
-            assert_true(encoders[i](&source, &tile));
-            hashes[i] = hash_bytes(&tile, sizeof tile);
-            assert_int_equal(hashes[i], hashes[0]);
+        uint64_t first = 0;
+        for (size_t i = 0; usable_quantize_kernels(i); i++) {
+            loose_tile tile = {0};
+            assert_true(usable_quantize_kernels(i)->encode_tile(&source, &tile));
+            uint64_t hash = hash_bytes(&tile, sizeof tile);
+            first = i ? first : hash;
+            assert_int_equal(hash, first);
         }
     }
 }
@@ -174,8 +185,10 @@ static void the_bytes_are_the_same_everywhere(void **state) {
     for (weight_type type = 0; type < WEIGHT_TYPES; type++) {
         round_trip(type, 40, 200, NULL);
         hash = hash_seeded(encoded, matrix_bytes(type, 40, 200), hash);
+        if (type == WEIGHT_Q2)
+            assert_int_equal(hash, 0xc1ae59dd483acf03);
     }
-    assert_int_equal(hash, 0xc1ae59dd483acf03);
+    assert_int_equal(hash, 0xf7c4290157ec470e);
 }
 
 static void int4_is_repacked_exactly(void **state) {

@@ -23,7 +23,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsi
 static void quantize_expert(const importance_matrix *calibration, const piece *slab, slab_part part,
                             uint32_t columns) {
     float values[MAX_COLUMNS], room[MAX_COLUMNS];
-    uint8_t tiles[MAX_COLUMNS / GROUP_SIZE * TILE_BYTES(4, 16)] __attribute__((aligned(16)));
+    uint8_t tiles[MAX_COLUMNS / GROUP_SIZE * TILE_BYTES(4, 16, 1)] __attribute__((aligned(16)));
     sluice_error error;
     assert_true(columns <= MAX_COLUMNS);
     for (uint32_t i = 0; i < columns; i++)

@@ -11,8 +11,18 @@ import zstandard
 MAGIC = b"\x89SLAB\r\n\x1a"
 NO_LAYER = 0xFFFFFFFF
 DESCRIPTION, TENSOR_TABLE, SLAB_TABLE, SPARE_TABLE, MANIFEST = 0, 32, 33, 34, 35
-TYPES = ("f32", "bf16", "q8", "q6", "q4", "q2")
-TILE_BYTES = {"q8": 1056, "q6": 816, "q4": 560, "q2": 304}
+TYPES = ("f32", "bf16", "q8", "q6", "q4", "q2", "q3", "q2t", "q4g32", "fp4", "nl4", "fp4g16")
+TILE_BYTES = dict(zip(TYPES[2:], (1056, 816, 560, 304, 416, 288, 608, 576, 576, 640), strict=True))
+PARTS = {"q4g32": 2, "fp4": 2, "nl4": 2, "fp4g16": 4}
+ZERO_STEPS = {"q6": 4, "q4": 16, "q2": 16, "q4g32": 16}
+E2M1 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
+LEVELS = {
+    "q3": [-31, -22, -16, -12, -9, -6, -4, -1, 1, 4, 6, 9, 12, 16, 22, 31],
+    "q2t": [-13, -7, -4, -1, 1, 4, 7, 13],
+    "fp4": E2M1,
+    "nl4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    "fp4g16": E2M1,
+}
 ROTATION_SIGNS = 0x963C5AF066CCAA00
 TENSOR_RECORD = "<IHHIIIIQQQ"
 
@@ -31,17 +41,44 @@ def unpack_codes(steps, bits):
     return fields.transpose(0, 3, 1, 2, 4).reshape(-1, 16, 64)
 
 
-def decode_tiles(type_name, tiles):
+def unpack_paths(steps):
+    """From two steps to bits[tile, row, half, n]."""
+    return np.unpackbits(steps.reshape(-1, 2, 16, 4), axis=-1, bitorder="little").transpose(0, 2, 1, 3)
+
+
+def by_column(bits):
+    columns = [16 * (n % 2) + 4 * (n % 8 // 2) + n // 8 for n in range(32)]
+    return bits[..., np.argsort(columns)].reshape(-1, 16, 64)
+
+
+def unpack_trellis(steps):
+    uppers, paths = steps[:, :-128], np.pad(unpack_paths(steps[:, -128:]), [(0, 0)] * 3 + [(2, 0)])
+    subsets = 2 * (paths[..., 2:] ^ paths[..., :-2]) + paths[..., 1:-1]
+    return 4 * (unpack_codes(uppers, 2) if uppers.shape[1] == 256 else by_column(unpack_paths(uppers))) + by_column(
+        subsets
+    )
+
+
+def unpack_levels(type_name, steps):
     if type_name == "q8":
-        scales = tiles[:, 1024:].copy().view("<f2").astype(np.float32)
-        return scales[..., None] * unpack_codes(tiles[:, :1024], 8).view(np.int8)
+        return unpack_codes(steps, 8).view(np.int8)
     if type_name == "q6":
-        codes = unpack_codes(tiles[:, :512], 4) | unpack_codes(tiles[:, 512:768], 2) << 4
-    else:
-        codes = unpack_codes(tiles[:, :-48], int(type_name[1]))
-    scales = tiles[:, -48:-16].copy().view("<f2").astype(np.float32)
-    zeros = tiles[:, -16:].astype(np.float32) / (4 if type_name == "q6" else 16)
-    return scales[..., None] * (codes - zeros[..., None])
+        return unpack_codes(steps[:, :512], 4) | unpack_codes(steps[:, 512:], 2) << 4
+    codes = unpack_trellis(steps) if type_name in ("q3", "q2t") else unpack_codes(steps, steps.shape[1] // 128)
+    return np.array(LEVELS[type_name], np.int8)[codes] if type_name in LEVELS else codes
+
+
+def decode_tiles(type_name, tiles):
+    parts, zero_steps = PARTS.get(type_name, 1), ZERO_STEPS.get(type_name)
+    zeros_at = tiles.shape[1] - (16 * parts if zero_steps else 0)
+    scales_at = zeros_at - 32 * parts
+
+    def for_each_column(values):
+        return values.astype(np.float32).reshape(-1, parts, 16).transpose(0, 2, 1).repeat(64 // parts, axis=2)
+
+    zeros = for_each_column(tiles[:, zeros_at:]) / zero_steps if zero_steps else 0
+    scales = for_each_column(tiles[:, scales_at:zeros_at].copy().view("<f2"))
+    return scales * (unpack_levels(type_name, tiles[:, :scales_at]) - zeros)
 
 
 def rotation_matrix():

@@ -66,6 +66,10 @@ INLINE void store_f16(uint16_t *to, vfloat values) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
 }
 
+INLINE vint look_up(level_table table, vbits indexes) {
+    return (vint)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)indexes);
+}
+
 INLINE void store_i8(int8_t *to, vfloat values) {
     int16x4_t shorts = vmovn_s32(vcvtq_s32_f32(values));
     int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));

@@ -38,7 +38,7 @@ INLINE vfloat gated(vfloat values, vfloat gates) {
 }
 
 INLINE void quantize_group(const float *values, input_group *group) {
-    vfloat largest = splat(0), poison = splat(0), sums = splat(0);
+    vfloat largest = splat(0), poison = splat(0), quarters[QUARTERS] = {0};
     UNROLLED_FOR (int v = 0; v < GROUP_VECTORS; v++) {
         largest = larger(largest, magnitude(load(values + v * LANES)));
         poison = fused(load(values + v * LANES), splat(0), poison);
@@ -47,8 +47,11 @@ INLINE void quantize_group(const float *values, input_group *group) {
     UNROLLED_FOR (int v = 0; v < GROUP_VECTORS; v++) {
         vfloat codes = factor == 0 ? splat(0) : load(values + v * LANES) * factor + ROUNDER - ROUNDER;
         store_i8(group->codes + v * LANES, codes);
-        sums += codes;
+        quarters[v * LANES / QUARTER_SIZE] += codes;
     }
+    UNROLLED_FOR (int quarter = 0; quarter < QUARTERS; quarter++)
+        group->quarter_sums[quarter] = lane_sum(quarters[quarter]);
+    vfloat sums = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
     float first_places = lane_sum((vfloat)((vint)sums & ((lane_numbers() & 2) == 0)));
     group->code_sum = lane_sum(sums);
     group->centering[0] = (int16_t)(-8 * first_places);

@@ -4,11 +4,13 @@
  * nothing is summed across lanes. A block of slices by tokens keeps its sums in registers, and unpacks each
  * vector of codes once for all of its tokens.
  *
- * A group's dot product, less its zero point, is exact in a float. The only roundings are in scaling it and
- * adding it to its row, in the order of the groups, so every instruction set and block shape gives the same
+ * A part's dot product, less its zero point, is exact in a float. The only roundings are in scaling it and
+ * adding it to its row, in the order of the parts, so every instruction set and block shape gives the same
  * bits. */
 #ifndef RUNTIME_KERNELS_VECTOR_QUANTIZED_H
 #define RUNTIME_KERNELS_VECTOR_QUANTIZED_H
+
+#include "runtime/kernels/vector/unpack.h"
 
 enum {
     BAND_SLICES = TILE_ROWS / LANES,
@@ -29,9 +31,8 @@ typedef struct {
     vint first, second;
 } octet;
 
-/* Each instruction set defines these. Over a group, finish_sums(add_octet(... start_sums())) is the dot
- * product of the inputs with the codes plus code_offset(). */
-INLINE int code_offset(weight_type type);
+/* Each instruction set defines these. Over a part, finish_sums(add_octet(... start_sums())) is the dot
+ * product of the inputs with the levels plus code_offset(). */
 INLINE vint start_sums(const input_group *input, weight_type type);
 INLINE vint add_octet(vint sums, octet codes, const int8_t *inputs, weight_type type);
 INLINE vint finish_sums(vint sums, weight_type type);
@@ -48,42 +49,6 @@ INLINE vint splat_lane(const void *four_bytes) {
     int32_t lane;
     memcpy(&lane, four_bytes, sizeof lane);
     return (vint){0} + lane;
-}
-
-INLINE uint32_t bits_of(weight_type type) {
-    return WEIGHT_FORMATS[type].bits;
-}
-
-INLINE size_t tile_bytes(weight_type type) {
-    return WEIGHT_FORMATS[type].block_bytes;
-}
-
-INLINE vbits load_step(const uint8_t *plane, size_t step) {
-    vbits codes;
-    memcpy(&codes, plane + step * STEP_BYTES, sizeof codes);
-    return codes;
-}
-
-/* What the plane of this width holds of the columns that unpack() wants, moved to its place in the codes. */
-INLINE vbits unpack_plane(const uint8_t *codes, size_t quarter, int field, uint32_t bits, uint32_t width) {
-    if (!(bits & width))
-        return (vbits){0};
-    /* A quarter is width / 2 steps, so half of a step in a plane of one bit. */
-    size_t step = width > 1 ? quarter * (width / 2) + field * width / 8 : quarter / 2;
-    uint32_t from = width > 1 ? field * width % 8 : quarter % 2 * 4 + field, to = plane_shift(bits, width);
-    vbits fields = load_step(codes + CODE_BYTES((size_t)to), step);
-    return (from < to ? fields << (to - from) : fields >> (from - to)) &
-           (((1U << width) - 1) << to) * 0x01010101U;
-}
-
-/* Columns 16 * quarter + 4 * field and the next three. `codes` points at the slice's part of step 0. */
-INLINE vint unpack(const uint8_t *codes, size_t quarter, int field, weight_type type) {
-    uint32_t bits = bits_of(type);
-    if (bits == 8)
-        return (vint)load_step(codes, 4 * quarter + field);
-    return (vint)(unpack_plane(codes, quarter, field, bits, 4) |
-                  unpack_plane(codes, quarter, field, bits, 2) |
-                  unpack_plane(codes, quarter, field, bits, 1));
 }
 
 /* Reading two neighbouring bands at once slows memory, so a few tokens take one band even if two would
@@ -131,12 +96,13 @@ INLINE void add_octets(vint sums[][BLOCK_SLICES], const octet *codes, const bloc
             sums[t][s] = add_octet(sums[t][s], codes[s], input_of(pass, t, group)->codes + column, type);
 }
 
-INLINE void dot_group(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t group, weight_type type,
-                      int tokens) {
+INLINE void dot_part(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t group, size_t part,
+                     weight_type type, int tokens) {
     UNROLLED_FOR (int t = 0; t < tokens; t++)
         UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++)
             sums[t][s] = start_sums(input_of(pass, t, group), type);
-    ROLLED_FOR (size_t quarter = 0; quarter < 4; quarter++)
+    size_t quarters = QUARTERS / parts_of(type);
+    ROLLED_FOR (size_t quarter = part * quarters; quarter < (part + 1) * quarters; quarter++)
         UNROLLED_FOR (int field = 0; field < 4; field += 2) {
             octet codes[BLOCK_SLICES];
             UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++) {
@@ -144,7 +110,8 @@ INLINE void dot_group(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t 
                 codes[s] =
                     (octet){unpack(slice, quarter, field, type), unpack(slice, quarter, field + 1, type)};
             }
-            add_octets(sums, codes, pass, group, 16 * quarter + 4 * (size_t)field, type, tokens);
+            add_octets(sums, codes, pass, group, QUARTER_SIZE * quarter + LANE_BYTES * (size_t)field, type,
+                       tokens);
         }
 #ifdef PAIRS_TOKENS
     UNROLLED_FOR (int t = 0; t < tokens / 2 * 2; t += 2)
@@ -153,21 +120,22 @@ INLINE void dot_group(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t 
 #endif
 }
 
-INLINE void scale_group(vfloat totals[][BLOCK_SLICES], vint sums[][BLOCK_SLICES], const block_pass *pass,
-                        size_t group, weight_type type, int tokens) {
+INLINE void scale_part(vfloat totals[][BLOCK_SLICES], vint sums[][BLOCK_SLICES], const block_pass *pass,
+                       size_t group, size_t part, weight_type type, int tokens) {
     const weight_format *format = &WEIGHT_FORMATS[type];
     UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++) {
         const uint8_t *tile = tile_of(pass, s, group, type);
-        vfloat scales = load_f16((const uint16_t *)(tile + format->scales_offset) + row_in_tile(s));
+        size_t place = part * TILE_ROWS + row_in_tile(s);
+        vfloat scales = load_f16((const uint16_t *)(tile + format->scales_offset) + place);
         vfloat minus_zeros = splat((float)-code_offset(type));
         if (format->zero_steps)
-            minus_zeros = fused(load_u8(tile + format->zeros_offset + row_in_tile(s)),
+            minus_zeros = fused(load_u8(tile + format->zeros_offset + place),
                                 splat(-1.0F / (float)format->zero_steps), minus_zeros);
         UNROLLED_FOR (int t = 0; t < tokens; t++) {
             const input_group *input = input_of(pass, t, group);
             vfloat dot = __builtin_convertvector(finish_sums(sums[t][s], type), vfloat);
             if (format->zero_steps || code_offset(type))
-                dot = fused(minus_zeros, splat(input->code_sum), dot);
+                dot = fused(minus_zeros, splat(part_sum(input, part, format->parts)), dot);
             totals[t][s] = fused(dot, scales * input->scale, totals[t][s]);
         }
     }
@@ -175,7 +143,7 @@ INLINE void scale_group(vfloat totals[][BLOCK_SLICES], vint sums[][BLOCK_SLICES]
 
 /* A tile of several planes is read out of order, which a core's own prefetcher cannot follow. */
 INLINE size_t hint_stride(weight_type type) {
-    return __builtin_popcount(bits_of(type)) > 1 ? CACHE_LINE : HINT_STRIDE;
+    return __builtin_popcount(bits_of(type)) > 1 || weight_is_trellis(type) ? CACHE_LINE : HINT_STRIDE;
 }
 
 INLINE void prefetch_weights(const block_pass *pass, size_t group, weight_type type, int tokens) {
@@ -200,10 +168,12 @@ INLINE void run_passes(const block_pass *passes, int count, weight_type type, in
     for (size_t group = 0; group < passes->groups; group++)
         UNROLLED_FOR (int i = 0; i < count; i++) {
             const block_pass *pass = &passes[i];
-            vint sums[BLOCK_TOKENS][BLOCK_SLICES];
             prefetch_weights(pass, group, type, tokens);
-            dot_group(sums, pass, group, type, tokens);
-            scale_group(totals[i], sums, pass, group, type, tokens);
+            ROLLED_FOR (size_t part = 0; part < parts_of(type); part++) {
+                vint sums[BLOCK_TOKENS][BLOCK_SLICES];
+                dot_part(sums, pass, group, part, type, tokens);
+                scale_part(totals[i], sums, pass, group, part, type, tokens);
+            }
         }
     UNROLLED_FOR (int i = 0; i < count; i++)
         UNROLLED_FOR (int t = 0; t < tokens; t++)

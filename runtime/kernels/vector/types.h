@@ -48,6 +48,7 @@ typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint
     __attribute__((vector_size(4 * LANES))); /* also four codes, or two 16-bit sums, a lane */
 typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
+typedef int8_t level_table __attribute__((vector_size(TABLE_LEVELS)));
 
 INLINE vfloat splat(float value);
 /* a * b + c, rounded once */
@@ -68,6 +69,8 @@ INLINE vfloat load_f16(const uint16_t *from);
 INLINE vfloat load_bf16(const uint16_t *from);
 INLINE vfloat load_u8(const uint8_t *from);
 INLINE void store_f16(uint16_t *to, vfloat values);
+/* For each byte, which is below TABLE_LEVELS. */
+INLINE vint look_up(level_table table, vbits indexes);
 /* The values are whole numbers that fit. */
 INLINE void store_i8(int8_t *to, vfloat values);
 

@@ -32,22 +32,31 @@ INLINE vint settled(vint sums) {
     return sums;
 }
 
-/* A whole group fits in 16-bit sums if codes have up to 3 bits, or 4 bits and are centered on zero. */
+/* A whole part fits in 16-bit sums if it has uniform codes of up to 4 bits. */
+INLINE bool stays_short(weight_type type) {
+    return weight_has_zeros(type) && bits_of(type) <= 4;
+}
+
+/* For 64 codes of 4 bits, that holds only if they are centered on zero. */
+INLINE bool is_centered(weight_type type) {
+    return stays_short(type) && bits_of(type) == 4 && parts_of(type) == 1;
+}
+
 INLINE int code_offset(weight_type type) {
-    return bits_of(type) == 4 ? -8 : 0;
+    return is_centered(type) ? -8 : weight_levels(type) && !spans_byte(type) ? NARROW_LEVEL : 0;
 }
 
 INLINE vint start_sums(const input_group *input, weight_type type) {
-    return bits_of(type) == 4 ? splat_lane(input->centering) : (vint){0};
+    return is_centered(type) ? splat_lane(input->centering) : (vint){0};
 }
 
 INLINE vint add_octet(vint sums, octet codes, const int8_t *inputs, weight_type type) {
     vint first = splat_lane(inputs), second = splat_lane(inputs + LANE_BYTES);
-    if (bits_of(type) == 8) {
+    if (spans_byte(type)) {
         sums = settled(sums + widen_shorts(multiply_signed_bytes(codes.first, first)));
         return settled(sums + widen_shorts(multiply_signed_bytes(codes.second, second)));
     }
-    if (bits_of(type) > 4)
+    if (!stays_short(type))
         return settled(sums + widen_shorts(add_shorts(multiply_bytes(codes.first, first),
                                                       multiply_bytes(codes.second, second))));
     sums = settled(add_shorts(sums, multiply_bytes(codes.first, first)));
@@ -55,7 +64,7 @@ INLINE vint add_octet(vint sums, octet codes, const int8_t *inputs, weight_type 
 }
 
 INLINE vint finish_sums(vint sums, weight_type type) {
-    return bits_of(type) <= 4 ? widen_shorts(sums) : sums;
+    return stays_short(type) ? widen_shorts(sums) : sums;
 }
 
 void fill_avx2(cpu_kernels *kernels) {

@@ -68,6 +68,10 @@ INLINE void store_f16(uint16_t *to, vfloat values) {
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE vint look_up(level_table table, vbits indexes) {
+    return (vint)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indexes);
+}
+
 INLINE void store_i8(int8_t *to, vfloat values) {
     _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i) __builtin_convertvector(values, vint)));
 }

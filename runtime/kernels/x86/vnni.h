@@ -1,4 +1,5 @@
-/* Integer dot products by VNNI, at either width. It wants unsigned weights, so q8 codes are raised by 128. */
+/* Integer dot products by VNNI, at either width. It wants unsigned weights, so signed ones are raised by 128.
+ */
 #ifndef RUNTIME_KERNELS_X86_VNNI_H
 #define RUNTIME_KERNELS_X86_VNNI_H
 
@@ -7,7 +8,7 @@
 INLINE vint dpbusd(vint sums, vint codes, vint inputs);
 
 INLINE int code_offset(weight_type type) {
-    return bits_of(type) == 8 ? 128 : 0;
+    return weight_has_zeros(type) ? 0 : 128;
 }
 
 INLINE vint start_sums(const input_group *input, weight_type type) {

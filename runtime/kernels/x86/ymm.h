@@ -69,6 +69,10 @@ INLINE void store_f16(uint16_t *to, vfloat values) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE vint look_up(level_table table, vbits indexes) {
+    return (vint)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)indexes);
+}
+
 INLINE void store_i8(int8_t *to, vfloat values) {
     __m256i whole = _mm256_cvttps_epi32(values);
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));

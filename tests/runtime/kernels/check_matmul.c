@@ -7,8 +7,8 @@ static void randomize_tile(harness *self, uint8_t *tile, const weight_format *fo
         uint8_t byte = (uint8_t)random_u64(&self->random);
         tile[i] = byte == 0x80 ? 0 : byte; /* q8 has no -128 */
     }
-    for (size_t row = 0; row < TILE_ROWS; row++)
-        ((uint16_t *)(tile + format->scales_offset))[row] =
+    for (size_t i = 0; i < (size_t)format->parts * TILE_ROWS; i++)
+        ((uint16_t *)(tile + format->scales_offset))[i] =
             f32_to_f16((float)random_unit(&self->random) / 8 - 0.03F);
 }
 
@@ -50,16 +50,19 @@ float **matmul_outputs(harness *self, size_t tokens, size_t rows) {
 
 static void check_group(harness *self, const input_group *group, const float *values, size_t count) {
     double largest = 0;
-    int sums[2] = {0};
+    int sums[2] = {0}, quarters[QUARTERS] = {0};
     for (size_t i = 0; i < GROUP_SIZE; i++) {
         double value = i < count ? values[i] : 0;
         largest = fmax(largest, fabs(value));
         sums[i % LANE_BYTES >= 2] += group->codes[i];
+        quarters[i / QUARTER_SIZE] += group->codes[i];
         expect(self, fabs(group->codes[i] * (double)group->scale - value) <= 0.5001 * group->scale + 1e-34,
                "a code");
     }
     expect_near(self, group->scale, largest / MAX_INPUT_CODE, largest / MAX_INPUT_CODE, 1);
     expect(self, group->code_sum == (float)(sums[0] + sums[1]), "the code sum");
+    for (size_t i = 0; i < QUARTERS; i++)
+        expect(self, group->quarter_sums[i] == (float)quarters[i], "a quarter's sum");
     expect(self, group->centering[0] == -8 * sums[0] && group->centering[1] == -8 * sums[1], "the centering");
 }
 
@@ -190,6 +193,7 @@ void check_matmul(harness *self) {
         if (weight_is_quantized(type)) {
             check_saturation(self, type, type == WEIGHT_Q8 ? 0x7f : 0xff);
             check_saturation(self, type, type == WEIGHT_Q8 ? 0x81 : 0x00);
+            check_saturation(self, type, 0x77); /* the top of E2M1 */
         }
     }
 }
