@@ -63,7 +63,7 @@ typedef struct {
  *     const char *  "-p, --prompt TEXT"
  *     const char *  "M.slab", "[M.slab]"   an operand, and one that may be left out
  *     cli_list      "--mirror COPY"        repeatable
- *     an enum       "--kv f16|f32"         the index of the word
+ *     an enum       "--kv f16|f32|q8"      the index of the word
  *     uint32_t, uint64_t, float  "--threads N"
  *     float         "--speed slow|fast|N"  a word or a number, with CLI_NAMED
  *     uint32_t, uint64_t  "--ram SIZE"     takes K, M and G

@@ -17,7 +17,8 @@ typedef struct sluice_model sluice_model;
 typedef struct sluice_session sluice_session;
 
 typedef enum { SLUICE_IO_AUTO, SLUICE_IO_DIRECT, SLUICE_IO_BUFFERED, SLUICE_IO_MMAP } sluice_io;
-typedef enum { SLUICE_KV_F16, SLUICE_KV_F32 } sluice_kv;
+/* Q8 takes 8.5 bits for each number. The types give slightly different logits. */
+typedef enum { SLUICE_KV_F16, SLUICE_KV_F32, SLUICE_KV_Q8 } sluice_kv;
 
 #define SLUICE_PIN_ALL UINT64_MAX
 

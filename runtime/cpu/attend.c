@@ -136,8 +136,8 @@ static void attend_page(const attending *work, const thread_buffers *own, tile p
     } else {
         const kv_sequence *kv = work->rows.sequence->kv;
         uint64_t head_start = (uint64_t)part.kv_head * KV_PAGE;
-        keys = kv_keys(kv, p->layer, page * KV_PAGE) + kv_bytes(type, head_start * op->key_dim);
-        values = kv_values(kv, p->layer, page * KV_PAGE) + kv_bytes(type, head_start * op->value_dim);
+        keys = kv_keys(kv, p->layer, page * KV_PAGE) + head_start * kv_bytes(type, op->key_dim);
+        values = kv_values(kv, p->layer, page * KV_PAGE) + head_start * kv_bytes(type, op->value_dim);
     }
     p->kernels->score_keys[type](&(score_job){.queries = queries,
                                               .keys = keys,

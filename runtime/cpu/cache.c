@@ -34,7 +34,7 @@ void cache_key(const cpu_pass *p, size_t row, uint32_t head, const float *key, u
     kv_type type = cache_type(p);
     row_place place = p->places[row];
     uint8_t *blocks =
-        kv_keys(place.kv, p->layer, place.position) + kv_bytes(type, (uint64_t)head * KV_PAGE * dim);
+        kv_keys(place.kv, p->layer, place.position) + (uint64_t)head * KV_PAGE * kv_bytes(type, dim);
     p->kernels->store_kv[type](key, dim, converted);
     place_key(type, converted, dim, blocks, place.position % KV_PAGE);
 }
@@ -42,7 +42,7 @@ void cache_key(const cpu_pass *p, size_t row, uint32_t head, const float *key, u
 static void cache_value(const cpu_pass *p, size_t row, uint32_t head, const float *value, uint32_t dim) {
     kv_type type = cache_type(p);
     row_place place = p->places[row];
-    uint64_t skip = kv_bytes(type, ((uint64_t)head * KV_PAGE + place.position % KV_PAGE) * dim);
+    uint64_t skip = ((uint64_t)head * KV_PAGE + place.position % KV_PAGE) * kv_bytes(type, dim);
     p->kernels->store_kv[type](value, dim, kv_values(place.kv, p->layer, place.position) + skip);
 }
 

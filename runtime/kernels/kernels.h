@@ -38,10 +38,11 @@ typedef struct {
     float *const *outputs;
 } matmul_job;
 
-/* scores[q * score_stride + p] = queries[q] . key p, for every p in the blocks. */
+/* scores[q * score_stride + p] = queries[q] . key p, for every p in the blocks. Against q8, a table may
+ * round each group of a query to 16 bits. */
 typedef struct {
     const float *queries; /* [query_count, dim] */
-    const void *keys;     /* [blocks, dim, KEY_BLOCK] */
+    const void *keys;     /* [blocks], each of KEY_BLOCK interleaved rows */
     float *scores;
     uint32_t query_count, dim, blocks, score_stride;
 } score_job;
@@ -49,7 +50,7 @@ typedef struct {
 /* outputs[q] = sum over p, in rising order, of weights[q * weight_stride + p] * values[p]. */
 typedef struct {
     const float *weights;
-    const void *values; /* [positions, dim] */
+    const void *values; /* [positions] rows */
     float *outputs;     /* [query_count, dim] */
     uint32_t query_count, dim, positions, weight_stride;
 } mix_job;
@@ -74,8 +75,8 @@ typedef struct {
     void (*quantize_rotated)(const float *values, size_t count, input_group *groups);
     void (*matmul[WEIGHT_TYPES])(const matmul_job *job);
 
-    /* f16 rounds to nearest even. */
-    void (*store_kv[KV_TYPES])(const float *values, size_t count, void *stored);
+    /* Fills one row, with the same bits in every table. f16 and the codes of q8 round to nearest even. */
+    void (*store_kv[KV_TYPES])(const float *values, size_t dim, void *row);
     void (*score_keys[KV_TYPES])(const score_job *job);
     void (*mix_values[KV_TYPES])(const mix_job *job);
     void (*delta_rule)(const delta_job *job);

@@ -1,18 +1,44 @@
 #include "runtime/kernels/kv_types.h"
 
+#include <math.h>
 #include <string.h>
 
-static inline void scatter(uint8_t *lane, const uint8_t *key, size_t dim, size_t element_bytes) {
-    for (size_t d = 0; d < dim; d++)
-        memcpy(lane + d * KEY_BLOCK * element_bytes, key + d * element_bytes, element_bytes);
+#include "base/checked.h"
+
+void kv_encode_f16(const float *values, size_t dim, void *row) {
+    for (size_t i = 0; i < dim; i++)
+        ((uint16_t *)row)[i] = f32_to_f16(values[i]);
+}
+
+void kv_encode_f32(const float *values, size_t dim, void *row) {
+    memmove(row, values, dim * sizeof *values);
+}
+
+static void encode_group(const float *values, size_t count, int8_t *group) {
+    float largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = isnan(values[i]) ? INFINITY : fmaxf(largest, fabsf(values[i]));
+    float scale = kv_store_scale(group, largest);
+    for (size_t i = 0; i < round_up(count, 2); i++)
+        group[KV_SCALE_BYTES + i] = (int8_t)(scale != 0 && i < count ? lrintf(values[i] / scale) : 0);
+}
+
+void kv_encode_q8(const float *values, size_t dim, void *row) {
+    for (size_t i = 0; i < dim; i += KV_GROUP)
+        encode_group(values + i, min_u64(dim - i, KV_GROUP), (int8_t *)row + kv_scale_offset(i));
+}
+
+static inline void scatter(uint8_t *block, size_t lane, const uint8_t *key, size_t bytes, size_t field) {
+    for (size_t at = 0; at < bytes; at += field)
+        memcpy(block + at * KEY_BLOCK + lane * field, key + at, field);
 }
 
 void place_key(kv_type type, const void *key, uint32_t dim, void *blocks, uint32_t position) {
-    uint64_t first = (uint64_t)(position / KEY_BLOCK) * dim * KEY_BLOCK + position % KEY_BLOCK;
-    uint8_t *lane = (uint8_t *)blocks + kv_bytes(type, first);
-    /* With the usual size as a constant, each copy is one store. */
-    if (kv_bytes(type, 1) == sizeof(uint16_t))
-        scatter(lane, key, dim, sizeof(uint16_t));
+    size_t bytes = kv_bytes(type, dim), lane = position % KEY_BLOCK;
+    uint8_t *block = (uint8_t *)blocks + (position - lane) * bytes;
+    /* With the size as a constant, each copy is one store. */
+    if (kv_field_bytes(type) == sizeof(uint16_t))
+        scatter(block, lane, key, bytes, sizeof(uint16_t));
     else
-        scatter(lane, key, dim, kv_bytes(type, 1));
+        scatter(block, lane, key, bytes, sizeof(float));
 }

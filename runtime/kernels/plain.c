@@ -86,11 +86,11 @@ static void matmul_floats(const matmul_job *job) {
 static inline void score_keys(const score_job *job, kv_type type) {
     for (size_t q = 0; q < job->query_count; q++)
         for (size_t block = 0; block < job->blocks; block++) {
+            const uint8_t *keys = (const uint8_t *)job->keys + block * KEY_BLOCK * kv_bytes(type, job->dim);
             float sums[KEY_BLOCK] = {0};
             for (size_t d = 0; d < job->dim; d++)
                 for (size_t p = 0; p < KEY_BLOCK; p++)
-                    sums[p] += job->queries[q * job->dim + d] *
-                               kv_read(type, job->keys, (block * job->dim + d) * KEY_BLOCK + p);
+                    sums[p] += job->queries[q * job->dim + d] * kv_read_key(type, keys, d, p);
             memcpy(job->scores + q * job->score_stride + block * KEY_BLOCK, sums, sizeof sums);
         }
 }
@@ -99,10 +99,11 @@ static inline void mix_values(const mix_job *job, kv_type type) {
     for (size_t q = 0; q < job->query_count; q++) {
         float *output = job->outputs + q * job->dim;
         memset(output, 0, job->dim * sizeof *output);
-        for (size_t p = 0; p < job->positions; p++)
+        for (size_t p = 0; p < job->positions; p++) {
+            const uint8_t *row = (const uint8_t *)job->values + p * kv_bytes(type, job->dim);
             for (size_t d = 0; d < job->dim; d++)
-                output[d] +=
-                    job->weights[q * job->weight_stride + p] * kv_read(type, job->values, p * job->dim + d);
+                output[d] += job->weights[q * job->weight_stride + p] * kv_read(type, row, d);
+        }
     }
 }
 

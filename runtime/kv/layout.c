@@ -5,16 +5,21 @@
 
 enum { LANDMARK_SPACING = 16 };
 
+static uint64_t page_bytes(kv_type type, uint64_t width, uint32_t heads) {
+    return kv_bytes(type, width / heads) * heads * KV_PAGE;
+}
+
 void kv_layout_add(kv_layout *layout, state_spec spec) {
     kv_layer *layer = &layout->layers[layout->layer_count++], *next = layer + 1;
     layer->page_kind = spec.window ? KV_WINDOW_PAGE : KV_FULL_PAGE;
-    layer->key_bytes = kv_bytes(layout->type, spec.key_width * KV_PAGE);
     layer->heads = spec.heads ? spec.heads : 1;
+    layer->key_bytes = page_bytes(layout->type, spec.key_width, layer->heads);
     layout->window = (uint32_t)max_u64(layout->window, spec.window);
 
     uint64_t state_bytes = round_up(spec.state_floats * sizeof(float), CACHE_LINE);
     *next = *layer;
-    next->offsets[layer->page_kind] += layer->key_bytes + kv_bytes(layout->type, spec.value_width * KV_PAGE);
+    next->offsets[layer->page_kind] +=
+        layer->key_bytes + page_bytes(layout->type, spec.value_width, layer->heads);
     next->offsets[KV_STATE] += state_bytes;
     next->offsets[KV_ROLLBACK] += state_bytes + spec.input_floats * MAX_ROLLBACK * sizeof(float);
 }

@@ -9,7 +9,7 @@
 
 enum { KV_PAGE = 256, MAX_ROLLBACK = 16 };
 
-/* In a page, a layer has keys [heads, KV_PAGE / KEY_BLOCK, dim, KEY_BLOCK] and values [heads, KV_PAGE, dim].
+/* In a page, a layer has [heads, KV_PAGE / KEY_BLOCK] blocks of keys and [heads, KV_PAGE] rows of values.
  * In a rollback block it has a copy of its recurrent state, and then its inputs for the tokens since. */
 typedef enum {
     KV_FULL_PAGE,   /* KV_PAGE positions of the layers that see every position */

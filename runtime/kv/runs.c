@@ -40,7 +40,7 @@ bool kv_visit_runs(const kv_layout *layout, uint32_t layer, uint32_t positions, 
 
 void kv_copy_run(const kv_layout *layout, const uint8_t *block, kv_run run, uint8_t *to) {
     memcpy(to, block + run.offset, run.size);
-    uint64_t kept = kv_bytes(layout->type, run.lanes), row = kv_bytes(layout->type, KEY_BLOCK);
+    uint64_t kept = run.lanes * kv_field_bytes(layout->type), row = KEY_BLOCK * kv_field_bytes(layout->type);
     for (uint64_t at = 0; run.lanes && at < run.size; at += row)
         memset(to + at + kept, 0, row - kept);
 }

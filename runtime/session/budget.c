@@ -33,7 +33,7 @@ uint64_t spare_memory(void) {
 }
 
 kv_type cache_type_of(const sluice_options *options) {
-    return options->kv == SLUICE_KV_F32 ? KV_F32 : KV_F16;
+    return options->kv == SLUICE_KV_F32 ? KV_F32 : options->kv == SLUICE_KV_Q8 ? KV_Q8 : KV_F16;
 }
 
 uint64_t session_overhead(const model_desc *desc, uint32_t context) {

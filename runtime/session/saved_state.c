@@ -15,7 +15,7 @@
 #define CHUNK_BYTES MIB
 
 /* Version 2 leaves out the window pages that were released, and says which. A session that has released none
- * is saved as version 1, which older programs read too. */
+ * is saved as version 1, which older programs read too, unless it is in q8, which they would misname. */
 enum { VERSION_ALL_PAGES = 1, VERSION_SOME_PAGES = 2 };
 enum { PARTS = 4 };
 
@@ -115,7 +115,8 @@ static bool write_part(void *context, void *data, uint64_t size, sluice_error *e
 /* Fills `windows` too. */
 static state_header header_for(const sluice_session *session, const char *attachment, uint8_t *windows) {
     const kv_sequence *kv = &session->kv;
-    state_header header = {.version = kv_list_windows(kv, windows) ? VERSION_ALL_PAGES : VERSION_SOME_PAGES,
+    bool is_plain = kv_list_windows(kv, windows) && kv->cache->layout->type != KV_Q8;
+    state_header header = {.version = is_plain ? VERSION_ALL_PAGES : VERSION_SOME_PAGES,
                            .kv_type = kv->cache->layout->type,
                            .identity = container_identity(session->model->file),
                            .length = kv->length,

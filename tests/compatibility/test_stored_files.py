@@ -76,3 +76,10 @@ def test_sessions(released, released_tree, old, new, kernels, tmp_path, name, kv
     arguments = (container(released, released_tree, name), kernels, kv, TOKENS)
     expected = old.run(program, "save", *arguments, cwd=tmp_path)
     assert new.run(program, "load", *arguments, cwd=tmp_path).splitlines() == expected.splitlines()
+
+
+def test_the_release_refuses_a_conversation_in_q8(released):
+    golden = Path(__file__).parent.parent / "golden"
+    load = f"/load {golden / 'kv_q8' / 'f32.session'}\n"
+    done = released("chat", golden / "format1" / "f32.slab", "--no-heat", *CPU, input=load, status=None)
+    assert "was saved by a newer Sluice; upgrade to load it" in done.stderr

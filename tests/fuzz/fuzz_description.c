@@ -68,7 +68,7 @@ static void compare_runs(const char *path, const model_desc *desc, const uint8_t
         choices[0] >> 3 == 31 && desc->hidden * (uint64_t)desc->vocab <= 256 ? MANY_TOKENS : FEW_TOKENS;
     options.context = count + 1;
     options.kernels = choices[0] & 1 ? "plain" : "auto";
-    options.kv = choices[0] & 2 ? SLUICE_KV_F32 : SLUICE_KV_F16;
+    options.kv = choices[0] % (SLUICE_KV_Q8 + 1);
     float *resident = logits_of(path, desc, &options, count);
     if (!resident)
         return;

@@ -43,7 +43,7 @@ class Load:
         self.context = chance.choice([256, 768, 2048])
         self.flags = ["--ctx", self.context, "--threads", chance.choice([1, 1, 2])]
         self.flags += ["--io", chance.choice(["auto", "direct", "buffered", "mmap"])]
-        self.flags += ["--kv", chance.choice(["f16", "f32"]), *chance.choice([(), ("--batch", 48)])]
+        self.flags += ["--kv", chance.choice(["f16", "f32", "q8"]), *chance.choice([(), ("--batch", 48)])]
 
     def budget(self, *command):
         """From the least that it takes to a little more than all the experts."""

@@ -53,6 +53,10 @@ INLINE vfloat load_f16(const uint16_t *from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
 
+INLINE vfloat splat_f16(const uint16_t *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_dup_u16(from)));
+}
+
 INLINE vfloat load_bf16(const uint16_t *from) {
     return (vfloat)vshll_n_u16(vld1_u16(from), 16);
 }
@@ -60,6 +64,11 @@ INLINE vfloat load_bf16(const uint16_t *from) {
 INLINE vfloat load_u8(const uint8_t *from) {
     uint16x8_t shorts = vmovl_u8(vget_low_u8((uint8x16_t)splat_lane(from)));
     return vcvtq_f32_u32(vmovl_u16(vget_low_u16(shorts)));
+}
+
+INLINE vfloat load_i8(const int8_t *from) {
+    int16x8_t shorts = vmovl_s8(vget_low_s8((int8x16_t)splat_lane(from)));
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
 }
 
 INLINE void store_f16(uint16_t *to, vfloat values) {
@@ -74,6 +83,16 @@ INLINE void store_i8(int8_t *to, vfloat values) {
     int16x4_t shorts = vmovn_s32(vcvtq_s32_f32(values));
     int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
     memcpy(to, &bytes, LANES);
+}
+
+INLINE vint load_pairs(const int8_t *from) {
+    /* The first codes of all lanes, and then the second ones. */
+    return (vint)vmovl_s8(vtbl1_s8(vld1_s8(from), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7}));
+}
+
+INLINE vint add_pairs(vint sums, vint pairs, const int16_t *factors) {
+    int16x8_t codes = (int16x8_t)pairs, both = (int16x8_t)splat_lane(factors);
+    return vmlal_high_laneq_s16(vmlal_laneq_s16(sums, vget_low_s16(codes), both, 0), codes, both, 1);
 }
 
 /* ARM multiplies signed bytes by signed bytes into 32 bits, which suits every weight type as it is. */

@@ -1,14 +1,16 @@
 /* Attention. Scoring keys and mixing values are one product: a float for each query, broadcast, times a
- * row of the cache. A block of queries shares each row, which is widened once. */
+ * row of the cache. A block of queries shares each row, which is widened once.
+ *
+ * Values in q8 take three instructions to widen, so a strip of them is widened beforehand, once for all the
+ * blocks of queries. Keys in q8 have a product of their own, in integers. */
 #ifndef RUNTIME_KERNELS_VECTOR_ATTENTION_H
 #define RUNTIME_KERNELS_VECTOR_ATTENTION_H
 
 #include "base/half.h"
+#include "runtime/kernels/vector/cache_q8.h"
 
-enum {
-    BLOCK_QUERIES = REGISTERS / 4,
-    MIX_POSITIONS = 64, /* values are read a strip at a time, and this many stay in cache between strips */
-};
+/* Values are read a strip at a time, and this many stay in cache between strips. */
+enum { STRIP_ROWS = 64 };
 
 /* out[q] = (resume ? out[q] : 0) + the sum over i < depth of factors[q][i] * rows[i], for a strip two vectors
  * wide. */
@@ -19,10 +21,19 @@ typedef struct {
     size_t factor_stride, row_bytes, out_stride, depth;
     bool resume;
     const uint8_t *upcoming; /* prefetched at the rate at which the strip is read */
+    vfloat (*widened)[2];    /* for q8: [STRIP_ROWS], which stand in for the rows */
 } strip;
 
+/* For q8, the codes. */
 INLINE vfloat load_cached(const uint8_t *from, kv_type type) {
-    return type == KV_F16 ? load_f16((const uint16_t *)from) : load((const float *)from);
+    return type == KV_F16   ? load_f16((const uint16_t *)from)
+           : type == KV_F32 ? load((const float *)from)
+                            : load_i8((const int8_t *)from);
+}
+
+/* The bytes that a strip reads for each row, with its share of the scales. */
+INLINE size_t pace_of(kv_type type) {
+    return ceil_div(kv_bytes(type, KV_GROUP) * 2 * LANES, KV_GROUP);
 }
 
 INLINE void multiply_queries(const strip *work, size_t first, kv_type type, int queries) {
@@ -30,12 +41,13 @@ INLINE void multiply_queries(const strip *work, size_t first, kv_type type, int 
     UNROLLED_FOR (int q = 0; q < queries; q++)
         UNROLLED_FOR (int v = 0; v < 2; v++)
             sums[q][v] = work->resume ? load(work->out[v] + (first + q) * work->out_stride) : splat(0);
-    size_t pace = kv_bytes(type, 1) * 2 * LANES;
     for (size_t i = 0; i < work->depth; i++) {
-        prefetch(work->upcoming + i * pace, pace, CACHE_LINE);
+        if (type != KV_Q8)
+            prefetch(work->upcoming + i * pace_of(type), pace_of(type), CACHE_LINE);
         vfloat row[2];
         UNROLLED_FOR (int v = 0; v < 2; v++)
-            row[v] = load_cached(work->rows[v] + i * work->row_bytes, type);
+            row[v] =
+                type == KV_Q8 ? work->widened[i][v] : load_cached(work->rows[v] + i * work->row_bytes, type);
         UNROLLED_FOR (int q = 0; q < queries; q++)
             UNROLLED_FOR (int v = 0; v < 2; v++)
                 sums[q][v] =
@@ -51,12 +63,14 @@ INLINE void multiply_strip(strip *work, size_t queries, kv_type type) {
         count = next_piece(queries - first, BLOCK_QUERIES);
         CALL_WITH_CONSTANT(count, BLOCK_QUERIES, multiply_queries, work, first, type);
     }
-    work->upcoming += work->depth * kv_bytes(type, 1) * 2 * LANES;
+    work->upcoming += work->depth * pace_of(type);
 }
+
+/* ---- Keys ---- */
 
 INLINE void score_keys(const score_job *job, kv_type type) {
     const uint8_t *keys = job->keys;
-    size_t positions = (size_t)job->blocks * KEY_BLOCK, key_bytes = job->dim * kv_bytes(type, 1);
+    size_t positions = (size_t)job->blocks * KEY_BLOCK, key_bytes = kv_bytes(type, job->dim);
     strip work = {.factors = job->queries,
                   .factor_stride = job->dim,
                   .row_bytes = KEY_BLOCK * kv_bytes(type, 1),
@@ -73,50 +87,85 @@ INLINE void score_keys(const score_job *job, kv_type type) {
     }
 }
 
-/* A vector of the cache, of which only `left` elements may be read. */
+/* ---- Values ---- */
+
+/* A vector of the cache, of which only `left` bytes may be read. */
 INLINE vfloat load_some_cached(const uint8_t *from, size_t left, kv_type type) {
-    if (left >= LANES)
+    if (left >= LANES * KV_FORMATS[type].element_bytes)
         return load_cached(from, type);
     vfloat padded = splat(0);
-    memcpy(&padded, from, kv_bytes(type, left));
+    memcpy(&padded, from, left);
     return load_cached((const uint8_t *)&padded, type);
+}
+
+/* The scale of a column of a row of q8. */
+INLINE vfloat splat_scale(const uint8_t *row, size_t column) {
+    return splat_f16((const uint16_t *)(row + kv_scale_offset(column)));
 }
 
 /* The columns past the last whole vector. The other lanes run into the next row, and are dropped. */
 INLINE void mix_ragged_columns(const mix_job *job, size_t first, kv_type type) {
-    size_t end = (size_t)job->positions * job->dim;
+    size_t row_bytes = kv_bytes(type, job->dim), offset = kv_offset(type, first);
     for (size_t q = 0; first < job->dim && q < job->query_count; q++) {
         vfloat sums = splat(0);
-        for (size_t p = 0, at = first; p < job->positions; p++, at += job->dim) {
-            vfloat row = load_some_cached((const uint8_t *)job->values + kv_bytes(type, at), end - at, type);
-            sums = fused(splat(job->weights[q * job->weight_stride + p]), row, sums);
+        for (size_t p = 0; p < job->positions; p++) {
+            const uint8_t *row = (const uint8_t *)job->values + p * row_bytes;
+            vfloat values = load_some_cached(row + offset, (job->positions - p) * row_bytes - offset, type);
+            if (type == KV_Q8)
+                values *= splat_scale(row, first);
+            sums = fused(splat(job->weights[q * job->weight_stride + p]), values, sums);
         }
         store_part(job->outputs + q * job->dim + first, sums, job->dim - first);
     }
 }
 
+/* No vector is wider than half a group, so a strip lies within one. */
+INLINE void widen_values(strip work, const uint8_t *values, size_t column) {
+    for (size_t p = 0, at = 0; p < work.depth; p++, at += work.row_bytes) {
+        prefetch(work.upcoming + p * pace_of(KV_Q8), pace_of(KV_Q8), CACHE_LINE);
+        vfloat scale = splat_scale(values + at, column);
+        UNROLLED_FOR (int v = 0; v < 2; v++)
+            work.widened[p][v] = load_cached(work.rows[v] + at, KV_Q8) * scale;
+    }
+}
+
 INLINE void mix_values(const mix_job *job, kv_type type) {
     size_t columns = job->dim - job->dim % LANES, position = 0;
+    vfloat widened[STRIP_ROWS][2];
     strip work = {.factor_stride = job->weight_stride,
-                  .row_bytes = job->dim * kv_bytes(type, 1),
-                  .out_stride = job->dim};
+                  .row_bytes = kv_bytes(type, job->dim),
+                  .out_stride = job->dim,
+                  .widened = widened};
     do {
         const uint8_t *values = (const uint8_t *)job->values + position * work.row_bytes;
         work.factors = job->weights + position;
-        work.depth = min_u64(job->positions - position, MIX_POSITIONS);
+        work.depth = min_u64(job->positions - position, STRIP_ROWS);
         work.resume = position > 0;
         work.upcoming = values + work.depth * work.row_bytes;
         for (size_t first = 0; first < columns; first += 2 * LANES) {
             UNROLLED_FOR (size_t v = 0; v < 2; v++) {
                 size_t column = min_u64(first + v * LANES, columns - LANES);
-                work.rows[v] = values + column * kv_bytes(type, 1);
+                work.rows[v] = values + kv_offset(type, column);
                 work.out[v] = job->outputs + column;
             }
+            if (type == KV_Q8)
+                widen_values(work, values, first);
             multiply_strip(&work, job->query_count, type);
         }
         position += work.depth;
     } while (position < job->positions);
     mix_ragged_columns(job, columns, type);
+}
+
+/* ---- The table ---- */
+
+KERNEL void store_kv_f16(const float *values, size_t dim, void *row) {
+    uint16_t *halves = row;
+    size_t i = 0;
+    for (; i + LANES <= dim; i += LANES)
+        store_f16(halves + i, load(values + i));
+    for (; i < dim; i++)
+        halves[i] = f32_to_f16(values[i]);
 }
 
 KERNEL void score_keys_f16(const score_job *job) {
@@ -135,21 +184,19 @@ KERNEL void mix_values_f32(const mix_job *job) {
     mix_values(job, KV_F32);
 }
 
-KERNEL void store_kv_f16(const float *values, size_t count, void *stored) {
-    uint16_t *halves = stored;
-    size_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        store_f16(halves + i, load(values + i));
-    for (; i < count; i++)
-        halves[i] = f32_to_f16(values[i]);
+KERNEL void mix_values_q8(const mix_job *job) {
+    mix_values(job, KV_Q8);
 }
 
 static void fill_attention(cpu_kernels *kernels) {
     kernels->store_kv[KV_F16] = store_kv_f16;
+    kernels->store_kv[KV_Q8] = store_kv_q8;
     kernels->score_keys[KV_F16] = score_keys_f16;
     kernels->score_keys[KV_F32] = score_keys_f32;
+    kernels->score_keys[KV_Q8] = score_keys_q8;
     kernels->mix_values[KV_F16] = mix_values_f16;
     kernels->mix_values[KV_F32] = mix_values_f32;
+    kernels->mix_values[KV_Q8] = mix_values_q8;
 }
 
 #endif

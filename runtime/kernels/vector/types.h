@@ -66,13 +66,20 @@ INLINE vfloat load_part(const float *from, size_t count, float padding);
 INLINE void store_part(float *to, vfloat values, size_t count);
 
 INLINE vfloat load_f16(const uint16_t *from);
+INLINE vfloat splat_f16(const uint16_t *from);
 INLINE vfloat load_bf16(const uint16_t *from);
 INLINE vfloat load_u8(const uint8_t *from);
+INLINE vfloat load_i8(const int8_t *from);
 INLINE void store_f16(uint16_t *to, vfloat values);
 /* For each byte, which is below TABLE_LEVELS. */
 INLINE vint look_up(level_table table, vbits indexes);
 /* The values are whole numbers that fit. */
 INLINE void store_i8(int8_t *to, vfloat values);
+
+/* Two codes for each lane, widened to 16 bits in whatever order add_pairs takes them. */
+INLINE vint load_pairs(const int8_t *from);
+/* sums + the first code of each lane * factors[0] + the second * factors[1] */
+INLINE vint add_pairs(vint sums, vint pairs, const int16_t *factors);
 
 INLINE vfloat load(const float *from) {
     vfloat values;

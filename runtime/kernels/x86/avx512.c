@@ -56,12 +56,20 @@ INLINE vfloat load_f16(const uint16_t *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
 }
 
+INLINE vfloat splat_f16(const uint16_t *from) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16((short)*from));
+}
+
 INLINE vfloat load_bf16(const uint16_t *from) {
     return (vfloat)((vbits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
 }
 
 INLINE vfloat load_u8(const uint8_t *from) {
     return __builtin_convertvector((vint)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)), vfloat);
+}
+
+INLINE vfloat load_i8(const int8_t *from) {
+    return __builtin_convertvector((vint)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from)), vfloat);
 }
 
 INLINE void store_f16(uint16_t *to, vfloat values) {
@@ -74,6 +82,14 @@ INLINE vint look_up(level_table table, vbits indexes) {
 
 INLINE void store_i8(int8_t *to, vfloat values) {
     _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i) __builtin_convertvector(values, vint)));
+}
+
+INLINE vint load_pairs(const int8_t *from) {
+    return (vint)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)from));
+}
+
+INLINE vint add_pairs(vint sums, vint pairs, const int16_t *factors) {
+    return (vint)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs, (__m512i)splat_lane(factors));
 }
 
 INLINE vint dpbusd(vint sums, vint codes, vint inputs) {

@@ -57,12 +57,20 @@ INLINE vfloat load_f16(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 }
 
+INLINE vfloat splat_f16(const uint16_t *from) {
+    return _mm256_cvtph_ps(_mm_set1_epi16((short)*from));
+}
+
 INLINE vfloat load_bf16(const uint16_t *from) {
     return (vfloat)((vbits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)) << 16);
 }
 
 INLINE vfloat load_u8(const uint8_t *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
+
+INLINE vfloat load_i8(const int8_t *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }
 
 INLINE void store_f16(uint16_t *to, vfloat values) {
@@ -77,6 +85,16 @@ INLINE void store_i8(int8_t *to, vfloat values) {
     __m256i whole = _mm256_cvttps_epi32(values);
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
     _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE vint load_pairs(const int8_t *from) {
+    return (vint)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
+}
+
+INLINE vint add_pairs(vint sums, vint pairs, const int16_t *factors) {
+    int32_t both;
+    memcpy(&both, factors, sizeof both);
+    return sums + (vint)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi32(both));
 }
 
 #endif

@@ -1,4 +1,4 @@
-"""What an f16 cache and int8 activations cost at every position of 800 tokens, with every top-k forced."""
+"""What a narrow cache and int8 activations cost at every position of 800 tokens, with every top-k forced."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ DECODE = ("--batch", 1, "--threads", 1)
 
 
 @pytest.mark.parametrize("case", long_references.CASES)
-def test_an_f16_cache_at_every_position(sluice, tmp_path, case):
+def test_a_narrow_cache_at_every_position(sluice, tmp_path, case):
     model, ids = long_references.f32_container(sluice, case, tmp_path), long_references.ids(case)
     exact = forcing.run(sluice, model, ids, "--kv", "f32")
-    rounded = forcing.run(sluice, model, ids, "--kv", "f16", like=exact)
-    assert long_references.relative_errors(case, rounded.logits).max() <= 0.002
+    for kv, limit in ("f16", 0.002), ("q8", 0.025):
+        rounded = forcing.run(sluice, model, ids, "--kv", kv, like=exact)
+        assert long_references.relative_errors(case, rounded.logits).max() <= limit, kv
 
 
 @pytest.mark.parametrize("fixture", models.FIXTURES)

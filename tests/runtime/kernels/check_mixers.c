@@ -1,8 +1,28 @@
 /* Attention and the delta rule. */
 #include "tests/runtime/kernels/harness.h"
 
-static double cached(const void *cache, size_t index, kv_type type) {
-    return type == KV_F16 ? f16_to_f32(((const uint16_t *)cache)[index]) : ((const float *)cache)[index];
+/* With the layout of q8 spelled out, since saved sessions depend on it. */
+static const uint8_t *q8_group(const void *rows, size_t dim, size_t row, size_t d) {
+    return (const uint8_t *)rows + row * (round_up(dim, 2) + 2 * ceil_div(dim, 32)) + d / 32 * 34;
+}
+
+static double q8_scale(const uint8_t *group) {
+    return f16_to_f32((uint16_t)(group[0] | group[1] << 8));
+}
+
+static double cached(const void *rows, size_t dim, size_t row, size_t d, kv_type type) {
+    if (type == KV_Q8)
+        return q8_scale(q8_group(rows, dim, row, d)) * (int8_t)q8_group(rows, dim, row, d)[2 + d % 32];
+    size_t index = row * dim + d;
+    return type == KV_F16 ? f16_to_f32(((const uint16_t *)rows)[index]) : ((const float *)rows)[index];
+}
+
+/* No two neighbouring groups or rows are of one size, so a scale from the wrong place shows. */
+static void *random_rows(harness *self, kv_type type, size_t rows, size_t dim) {
+    float *values = random_floats(self, rows * dim, 2);
+    for (size_t i = 0; i < rows * dim; i++)
+        values[i] *= (float)(1 + (i / dim + i % dim / KV_GROUP * 2) % 5);
+    return stored_kv(self, type, values, rows, dim);
 }
 
 static void check_store(harness *self, size_t count) {
@@ -13,18 +33,97 @@ static void check_store(harness *self, size_t count) {
     float *values = random_floats(self, count, 100);
     for (size_t i = 0; i < count; i += 2)
         values[i] = edges[(i / 2 + count) % COUNT_OF(edges)];
-    const uint16_t *halves = stored_kv(self, KV_F16, values, count);
+    const uint16_t *halves = stored_kv(self, KV_F16, values, 1, count);
     for (size_t i = 0; i < count; i++)
         expect(self, halves[i] == f32_to_f16(values[i]), "a half");
-    expect_bits(self, stored_kv(self, KV_F32, values, count), values, count * sizeof *values, "floats");
+    expect_bits(self, stored_kv(self, KV_F32, values, 1, count), values, count * sizeof *values, "floats");
+    end_case(self);
+}
+
+static double largest_of_group(const float *values, size_t dim, size_t d) {
+    double largest = 0;
+    for (size_t i = d - d % 32; i < min_u64(d - d % 32 + 32, dim); i++)
+        largest = isnan(values[i]) ? INFINITY : fmax(largest, fabsf(values[i]));
+    return largest;
+}
+
+/* One value is `odd`, and only its group may suffer for it. */
+static void check_store_q8(harness *self, size_t dim, float spread, float odd) {
+    begin_case(self, "store %zu in q8, within %g but for %g", dim, spread, odd);
+    float *values = random_floats(self, dim, spread);
+    values[dim * 2 / 3] = odd;
+    const void *row = stored_kv(self, KV_Q8, values, 1, dim);
+    for (size_t d = 0; d < dim; d++) {
+        double scale = q8_scale(q8_group(row, dim, 0, d)), got = cached(row, dim, 0, d, KV_Q8);
+        double largest = largest_of_group(values, dim, d);
+        if (largest > 127.0 * F16_MAX) {
+            expect(self, isnan(got), "NaN for a group that no scale covers");
+            continue;
+        }
+        expect(self, scale <= largest / 127 * (1 + 0x1p-10) + 0x1p-24, "the least scale");
+        expect(self, fabs(got - values[d]) <= scale * (0.5 + 127 * FLT_EPSILON), "the nearest code");
+    }
+    void *plain = new_bytes(self, kv_bytes(KV_Q8, dim));
+    self->plain.store_kv[KV_Q8](values, dim, plain);
+    expect_bits(self, row, plain, kv_bytes(KV_Q8, dim), "plain C's row");
+    expect(self, dim % 2 == 0 || ((const uint8_t *)row)[kv_bytes(KV_Q8, dim) - 1] == 0, "the padding");
+    end_case(self);
+}
+
+static void check_stores(harness *self) {
+    /* Zeros, scales that are subnormal halves, an outlier, a scale that is exact, and the edge of overflow.
+     */
+    static const float cases[][2] = {{0, 0},   {1e-6F, 0},         {1e-3F, 0},  {2, 0},        {2, -300},
+                                     {2, 127}, {2, 127 * F16_MAX}, {2, 8.4e6F}, {2, INFINITY}, {2, NAN}};
+    static const size_t dims[] = {1, 7, 32, 33, 64, 90};
+    for (size_t count = 0; count < 40; count++)
+        check_store(self, count);
+    for (size_t i = 0; i < COUNT_OF(cases) * COUNT_OF(dims); i++)
+        check_store_q8(self, dims[i / COUNT_OF(cases)], cases[i % COUNT_OF(cases)][0],
+                       cases[i % COUNT_OF(cases)][1]);
+}
+
+/* Numbers that 16 bits hold exactly, with a step of their own in each group. */
+static float *exact_queries(harness *self, size_t queries, size_t dim) {
+    float *values = random_floats(self, queries * dim, INT16_MAX);
+    for (size_t i = 0; i < queries * dim; i++) {
+        size_t group = i % dim / 32, largest = min_u64(group * 32 + i / dim % 32, dim - 1);
+        float code = i % dim == largest ? copysignf(INT16_MAX, values[i]) : truncf(values[i]);
+        values[i] = ldexpf(code, -14 - (int)((i / dim + group) % 7));
+    }
+    return values;
+}
+
+/* Against a key that picks out one number, any query is right to 16 bits, or NaN if it holds one. */
+static void check_query_rounding(harness *self, float spread, float odd) {
+    begin_case(self, "score a query within %g but for %g in q8", spread, odd);
+    float *query = random_floats(self, KEY_BLOCK, spread), keys[KEY_BLOCK][KEY_BLOCK] = {{0}};
+    query[5] = odd;
+    for (size_t p = 0; p < KEY_BLOCK; p++)
+        keys[p][p] = 127;
+    const void *rows = stored_kv(self, KV_Q8, &keys[0][0], KEY_BLOCK, KEY_BLOCK);
+    score_job job = {query,
+                     key_blocks(self, KV_Q8, rows, KEY_BLOCK, KEY_BLOCK),
+                     new_floats(self, KEY_BLOCK),
+                     1,
+                     KEY_BLOCK,
+                     1,
+                     0};
+    self->kernels.score_keys[KV_Q8](&job);
+    double bound = 0.51 * largest_of_group(query, KEY_BLOCK, 0) / INT16_MAX;
+    for (size_t p = 0; p < KEY_BLOCK; p++)
+        expect(self, isnan(odd) ? isnan(job.scores[p]) : fabs(job.scores[p] / 127.0 - query[p]) <= bound,
+               "a score");
     end_case(self);
 }
 
 static void check_scores(harness *self, kv_type type, uint32_t queries, uint32_t dim, uint32_t blocks) {
     begin_case(self, "score %u queries of %u, %u blocks, type %d", queries, dim, blocks, type);
     size_t positions = (size_t)blocks * KEY_BLOCK, stride = positions + 3;
-    score_job job = {random_floats(self, (size_t)queries * dim, 2),
-                     stored_kv(self, type, random_floats(self, positions * dim, 2), positions * dim),
+    const void *rows = random_rows(self, type, positions, dim);
+    score_job job = {type == KV_Q8 ? exact_queries(self, queries, dim)
+                                   : random_floats(self, (size_t)queries * dim, 2),
+                     key_blocks(self, type, rows, blocks * KEY_BLOCK, dim),
                      new_floats(self, queries * stride),
                      queries,
                      dim,
@@ -36,9 +135,7 @@ static void check_scores(harness *self, kv_type type, uint32_t queries, uint32_t
         for (size_t p = 0; p < positions; p++) {
             exact_sum sum = {0};
             for (size_t d = 0; d < dim; d++)
-                add_term(&sum,
-                         job.queries[q * dim + d] *
-                             cached(job.keys, (p / KEY_BLOCK * dim + d) * KEY_BLOCK + p % KEY_BLOCK, type));
+                add_term(&sum, job.queries[q * dim + d] * cached(rows, dim, p, d, type));
             expect_sum(self, scores[p], sum);
         }
         expect(self, isnan(scores[positions]), "the gap between rows");
@@ -52,13 +149,13 @@ static void check_scores(harness *self, kv_type type, uint32_t queries, uint32_t
 /* As under a causal mask, query q gives no weight to the last q positions, and alone it never sees them. */
 static void check_mix(harness *self, kv_type type, uint32_t queries, uint32_t dim, uint32_t positions) {
     begin_case(self, "mix %u queries of %u, %u positions, type %d", queries, dim, positions, type);
-    size_t stride = positions + 3, count = (size_t)positions * dim;
+    size_t stride = positions + 3;
     float *weights = random_floats(self, queries * stride, 1);
     for (size_t q = 0; q < queries; q++)
         for (size_t p = saturating_sub(positions, q); p < stride; p++)
             weights[q * stride + p] = p < positions ? 0 : NAN;
     mix_job job = {weights,
-                   stored_kv(self, type, random_floats(self, count, 2), count),
+                   random_rows(self, type, positions, dim),
                    new_floats(self, (size_t)queries * dim),
                    queries,
                    dim,
@@ -69,7 +166,7 @@ static void check_mix(harness *self, kv_type type, uint32_t queries, uint32_t di
         for (size_t d = 0; d < dim; d++) {
             exact_sum sum = {0};
             for (size_t p = 0; p < positions; p++)
-                add_term(&sum, weights[q * stride + p] * cached(job.values, p * dim + d, type));
+                add_term(&sum, weights[q * stride + p] * cached(job.values, dim, p, d, type));
             expect_sum(self, job.outputs[q * dim + d], sum);
         }
         mix_job alone = {weights + q * stride,
@@ -139,8 +236,11 @@ static void check_delta(harness *self, uint32_t tokens, uint32_t key_dim, uint32
 
 void check_mixers(harness *self) {
     static const uint32_t dims[] = {1, 7, 16, 24, 53, 128};
-    for (size_t count = 0; count < 40; count++)
-        check_store(self, count);
+    check_stores(self);
+    check_query_rounding(self, 0, 0);
+    check_query_rounding(self, 1e-20F, 0);
+    check_query_rounding(self, 2, -300);
+    check_query_rounding(self, 2, NAN);
     for (kv_type type = 0; type < KV_TYPES; type++) {
         for (uint32_t queries = 1; queries <= 18; queries++) {
             check_scores(self, type, queries, dims[queries % COUNT_OF(dims)], 1 + queries % 4);

@@ -58,10 +58,18 @@ float *copy_floats(harness *self, const float *values, size_t count) {
     return memcpy(new_floats(self, count), values, count * sizeof *values);
 }
 
-void *stored_kv(harness *self, kv_type type, const float *values, size_t count) {
-    void *stored = new_bytes(self, kv_bytes(type, count));
-    self->kernels.store_kv[type](values, count, stored);
+void *stored_kv(harness *self, kv_type type, const float *values, size_t rows, size_t dim) {
+    uint8_t *stored = new_bytes(self, rows * kv_bytes(type, dim));
+    for (size_t row = 0; row < rows; row++)
+        self->kernels.store_kv[type](values + row * dim, dim, stored + row * kv_bytes(type, dim));
     return stored;
+}
+
+void *key_blocks(harness *self, kv_type type, const void *stored, uint32_t rows, uint32_t dim) {
+    void *blocks = new_bytes(self, rows * kv_bytes(type, dim));
+    for (uint32_t row = 0; row < rows; row++)
+        place_key(type, (const uint8_t *)stored + row * kv_bytes(type, dim), dim, blocks, row);
+    return blocks;
 }
 
 void expect(harness *self, bool holds, const char *what) {

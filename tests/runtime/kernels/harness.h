@@ -41,7 +41,9 @@ matrix random_matrix(harness *self, weight_type type, uint32_t rows, uint32_t co
 const void **matmul_inputs(harness *self, weight_type type, const float *values, size_t tokens,
                            size_t columns);
 float **matmul_outputs(harness *self, size_t tokens, size_t rows);
-void *stored_kv(harness *self, kv_type type, const float *values, size_t count);
+void *stored_kv(harness *self, kv_type type, const float *values, size_t rows, size_t dim);
+/* Stored rows as keys. */
+void *key_blocks(harness *self, kv_type type, const void *stored, uint32_t rows, uint32_t dim);
 
 void expect(harness *self, bool holds, const char *what);
 void expect_bits(harness *self, const void *got, const void *wanted, size_t size, const char *what);

@@ -103,36 +103,44 @@ static void time_matmul(timer *watch, weight_type type, uint32_t rows, uint32_t 
 typedef struct {
     score_job score;
     mix_job mix;
+    kv_type type;
 } attention_jobs;
 
 static void call_attention(timer *watch, void *both) {
     const cpu_kernels *kernels = &watch->self->kernels;
     attention_jobs *jobs = both;
-    size_t item = watch->next++ % watch->items, key_bytes = sizeof(uint16_t) * PAGE * jobs->score.dim;
-    jobs->score.keys = watch->pool + item * key_bytes;
-    jobs->mix.values = watch->pool + (watch->items + item) * key_bytes;
-    kernels->score_keys[KV_F16](&jobs->score);
+    const uint8_t *page = next_item(watch);
+    jobs->score.keys = page;
+    jobs->mix.values = page + PAGE * kv_bytes(jobs->type, jobs->score.dim);
+    kernels->score_keys[jobs->type](&jobs->score);
     for (size_t q = 0; q < jobs->score.query_count; q++) {
         float *scores = jobs->score.scores + q * PAGE;
         kernels->exp_sum(scores, PAGE, kernels->max(scores, PAGE));
     }
-    kernels->mix_values[KV_F16](&jobs->mix);
+    kernels->mix_values[jobs->type](&jobs->mix);
 }
 
-static void time_attention(timer *watch, uint32_t queries, uint32_t key_dim, uint32_t value_dim) {
+static void time_attention(timer *watch, kv_type type, uint32_t queries, uint32_t key_dim,
+                           uint32_t value_dim) {
     harness *self = watch->self;
-    begin_case(self, "attention %u/%u by %u", key_dim, value_dim, queries);
+    begin_case(self, "attention %u/%u by %u, %s", key_dim, value_dim, queries, kv_type_name(type));
     if (!wanted(watch))
         return;
-    size_t count = (size_t)PAGE * key_dim, cells = (size_t)PAGE * (key_dim + value_dim);
-    fill_pool(watch, stored_kv(self, KV_F16, random_floats(self, count, 1), count), count * sizeof(uint16_t));
-    watch->items /= 2;
+    size_t key_bytes = PAGE * kv_bytes(type, key_dim), value_bytes = PAGE * kv_bytes(type, value_dim);
+    const float *numbers = random_floats(self, (size_t)PAGE * key_dim, 1);
+    uint8_t *page = new_bytes(self, key_bytes + value_bytes);
+    memcpy(page, key_blocks(self, type, stored_kv(self, type, numbers, PAGE, key_dim), PAGE, key_dim),
+           key_bytes);
+    memcpy(page + key_bytes, stored_kv(self, type, numbers, PAGE, value_dim), value_bytes);
+    fill_pool(watch, page, key_bytes + value_bytes);
     float *scores = aligned_floats(self, (size_t)queries * PAGE, 1);
     attention_jobs jobs = {
         {aligned_floats(self, (size_t)queries * key_dim, 0.3F), NULL, scores, queries, key_dim,
          PAGE / KEY_BLOCK, PAGE},
-        {scores, NULL, aligned_floats(self, (size_t)queries * value_dim, 1), queries, value_dim, PAGE, PAGE}};
-    measure(watch, call_attention, &jobs, cells * sizeof(uint16_t), cells * queries);
+        {scores, NULL, aligned_floats(self, (size_t)queries * value_dim, 1), queries, value_dim, PAGE, PAGE},
+        type};
+    measure(watch, call_attention, &jobs, key_bytes + value_bytes,
+            (size_t)PAGE * (key_dim + value_dim) * queries);
 }
 
 static void call_delta(timer *watch, void *job) {
@@ -191,9 +199,15 @@ void time_kernels(harness *self, const char *filter) {
         time_matmul(&watch, WEIGHT_Q4, 768, 2048, expert_tokens[i]);
         time_matmul(&watch, WEIGHT_Q4, 2048, 768, expert_tokens[i]);
     }
-    time_attention(&watch, 8, HEAD_DIM, HEAD_DIM);
-    time_attention(&watch, 64, HEAD_DIM, HEAD_DIM);
-    time_attention(&watch, 64, 576, 512);
+    static const uint32_t attentions[][3] = {{2, 64, 64},
+                                             {4, HEAD_DIM, HEAD_DIM},
+                                             {8, HEAD_DIM, HEAD_DIM},
+                                             {64, HEAD_DIM, HEAD_DIM},
+                                             {64, 576, 512}};
+    for (size_t i = 0; i < COUNT_OF(attentions); i++) {
+        time_attention(&watch, KV_F16, attentions[i][0], attentions[i][1], attentions[i][2]);
+        time_attention(&watch, KV_Q8, attentions[i][0], attentions[i][1], attentions[i][2]);
+    }
     time_delta(&watch, 1);
     time_delta(&watch, 256);
     time_array(&watch, "quantize", call_quantize);

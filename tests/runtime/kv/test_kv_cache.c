@@ -228,8 +228,8 @@ static void a_file_holds_nothing_of_tokens_that_were_cut(void **state) {
     (void)state;
     sluice_error error;
     const char *paths[] = {plain_path, windowed_path, hybrid_path};
-    for (size_t i = 0; i < 2 * COUNT_OF(paths); i++) {
-        sluice_model *model = open_test_model(paths[i / 2], (sluice_options){.kv = i % 2});
+    for (size_t i = 0; i < KV_TYPES * COUNT_OF(paths); i++) {
+        sluice_model *model = open_test_model(paths[i / KV_TYPES], (sluice_options){.kv = i % KV_TYPES});
         uint32_t length = 40 + (uint32_t)i * 4; /* in the middle of a block of keys, and at its end */
         sluice_session *clean = new_session(model), *other = new_session(model);
         prefill_story(clean, length);
@@ -326,6 +326,31 @@ static void random_use_keeps_every_bit(void **state) {
     }
 }
 
+/* Heads of one group and a part of the next, and a latent that ends within a group and within a pair. */
+static void so_it_does_in_q8(void **state) {
+    (void)state;
+    static model_desc desc;
+    small_description(&desc, 4, 6, 2);
+    add_every_block(&desc);
+    desc.context = 2 * KV_PAGE;
+    desc.layers[1].window = WINDOW;
+    desc.layers[1].attention.head_dim = 48;
+    desc.layers[2].latent.kv_rank = 33;
+    desc.layers[3].latent.kv_rank = 32;
+    const char *path = write_small_model("ragged.slab", &desc);
+    sluice_model *model =
+                     open_test_model(path, (sluice_options){.kv = SLUICE_KV_Q8, .batch = 70, .threads = 2}),
+                 *reference = open_test_model(path, (sluice_options){.kv = SLUICE_KV_Q8, .threads = 1});
+    assert_int_equal(kv_block_bytes(model->cache.layout, KV_WINDOW_PAGE), 2 * 2 * KV_PAGE * (48 + 2 * 2));
+    assert_int_equal(exercise_sessions(model, (exercise_plan){reference, .steps = 50, .seed = 1}), 0);
+    sluice_session *session = new_session(model);
+    feed_story(session, 0, desc.layers[2].indexer.top_k + 20);
+    feed_story(session, 1, 1);
+    assert_like_fresh(session, reference, 0);
+    sluice_model_close(reference);
+    sluice_model_close(model);
+}
+
 /* Blocks of about a megabyte, so that a budget counted in huge pages feels each one. */
 static const char *write_bulky_model(void) {
     static model_desc desc;
@@ -382,6 +407,7 @@ int main(void) {
         cmocka_unit_test(only_released_pages_take_the_second_version),
         cmocka_unit_test(a_file_that_lacks_a_needed_page_is_refused),
         cmocka_unit_test(random_use_keeps_every_bit),
+        cmocka_unit_test(so_it_does_in_q8),
         cmocka_unit_test(short_memory_costs_time_or_is_refused),
     };
     return cmocka_run_group_tests(tests, set_up, NULL);

@@ -224,6 +224,18 @@ static void every_kind_of_state_comes_back_bit_for_bit(void **state) {
     assert_int_equal(note_count, 0);
 }
 
+static void so_does_a_cache_in_q8(void **state) {
+    (void)state;
+    enum { LENGTH = KV_PAGE + 43 };
+    sluice_options options = {.kv = SLUICE_KV_Q8, .threads = 1};
+    run(HYBRID, story_ids(0), 50);
+    assert_int_equal(run_unchecked(start_with(HYBRID, options, GIB), story_ids(0), LENGTH), 0);
+    sluice_session *session = start_with(HYBRID, options, GIB);
+    assert_int_equal(prefill(session, story_ids(0), LENGTH), LENGTH - REWRITTEN_TOKENS);
+    assert_like_fresh(session, session->model, 0);
+    stop(session);
+}
+
 static void a_session_keeps_what_it_has_and_reads_the_rest(void **state) {
     (void)state;
     for (uint32_t kind = 0; kind < KINDS; kind++) {
@@ -670,6 +682,7 @@ int main(int argc, char **argv) {
     steps = argc > 1 ? (uint32_t)strtoul(argv[1], NULL, 10) : steps;
     const struct CMUnitTest tests[] = {
         TEST(every_kind_of_state_comes_back_bit_for_bit),
+        TEST(so_does_a_cache_in_q8),
         TEST(a_session_keeps_what_it_has_and_reads_the_rest),
         TEST(a_page_that_a_restore_leaves_unfinished_is_let_go),
         TEST(a_restore_can_be_cancelled_and_a_passing_failure_removes_nothing),

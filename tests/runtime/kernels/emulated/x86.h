@@ -33,6 +33,7 @@ typedef union {
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
 #undef _mm512_mask_loadu_ps
@@ -42,6 +43,7 @@ typedef union {
     _mm256_set_m128i(_mm256_cvtps_ph(HIGH_HALF(values), mode), _mm256_cvtps_ph(LOW_HALF(values), mode))
 #define _mm512_cvtepu16_epi32(shorts) WIDEN_SHORTS(_mm256_cvtepu16_epi32, shorts).ints
 #define _mm512_cvtepu8_epi32(bytes) WIDEN(_mm256_cvtepu8_epi32, bytes, _mm_srli_si128(bytes, 8)).ints
+#define _mm512_cvtepi8_epi32(bytes) WIDEN(_mm256_cvtepi8_epi32, bytes, _mm_srli_si128(bytes, 8)).ints
 #define _mm512_reduce_add_ps(values) emulated_reduce(values, 0)
 #define _mm512_reduce_max_ps(values) emulated_reduce(values, 1)
 #define _mm512_mask_loadu_ps emulated_masked_load
