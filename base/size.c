@@ -55,3 +55,14 @@ size_words size_format(uint64_t bytes) {
              power ? "iB" : "B");
     return words;
 }
+
+size_words duration_format(double seconds) {
+    size_words words;
+    if (seconds < 90)
+        snprintf(words.text, sizeof words.text, "%.0f s", seconds < 1 ? 1 : seconds);
+    else if (seconds < 90 * 60)
+        snprintf(words.text, sizeof words.text, "%.0f min", seconds / 60);
+    else
+        snprintf(words.text, sizeof words.text, "%.*f h", seconds < 10 * 3600, seconds / 3600);
+    return words;
+}

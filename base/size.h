@@ -1,4 +1,4 @@
-/* Sizes as people write and read them. */
+/* Sizes and times as people write and read them. */
 #ifndef BASE_SIZE_H
 #define BASE_SIZE_H
 
@@ -13,5 +13,7 @@ typedef struct {
 
 /* "512 B", "1.50 KiB", "874 MiB". Returned by value, for printf("%s", size_format(bytes).text). */
 size_words size_format(uint64_t bytes);
+/* "8 s", "25 min", "3.5 h". */
+size_words duration_format(double seconds);
 
 #endif

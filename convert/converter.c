@@ -1,7 +1,7 @@
 /* The public ways into a conversion. */
 #include <stdlib.h>
 
-#include "convert/job.h"
+#include "convert/calibrated.h"
 
 static sluice_converter with_options(const sluice_convert_options *options) {
     return (sluice_converter){.options = options ? *options : (sluice_convert_options){0}};
@@ -23,10 +23,18 @@ void sluice_converter_set_rotation(sluice_converter *converter, sluice_switch ro
     converter->rotation = rotation;
 }
 
+void sluice_converter_set_ram(sluice_converter *converter, uint64_t bytes) {
+    converter->ram = bytes;
+}
+
+const sluice_calibration_forecast *sluice_converter_forecast(const sluice_converter *converter) {
+    return converter->forecast.tokens ? &converter->forecast : NULL;
+}
+
 bool sluice_converter_convert(sluice_converter *converter, const char *source, const char *output_path,
                               const sluice_monitor *monitor, sluice_convert_report *report,
                               sluice_error *error) {
-    return convert_source(converter, source, output_path, monitor, report, error);
+    return convert_calibrated(converter, source, output_path, monitor, report, error);
 }
 
 bool sluice_convert(const char *source, const char *output_path, const sluice_convert_options *options,

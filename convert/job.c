@@ -6,6 +6,7 @@
 #include "base/path.h"
 #include "base/size.h"
 #include "base/utf8.h"
+#include "convert/estimate.h"
 #include "convert/report.h"
 
 static const char MIXED[] = "mixed", TWO_AND_A_HALF[] = "q2.5";
@@ -64,7 +65,8 @@ static bool settle_rotation(job *self, sluice_error *error) {
 
 bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
                sluice_error *error) {
-    *self = (job){.path = path, .options = settings->options, .rotation = settings->rotation};
+    *self = (job){
+        .path = path, .settings = settings, .options = settings->options, .rotation = settings->rotation};
     if (!path && !self->options.dry_run)
         return fail(error, SLUICE_E_ARGUMENT, "name the container to write, as in -o model.slab");
     self->mixed_trunk = self->options.trunk && string_equal_ignoring_case(self->options.trunk, MIXED);
@@ -198,18 +200,89 @@ bool copy_computed(const job *self, const matrix_slot *slot, const row_run *run)
     return values != NULL;
 }
 
-/* A dry run may be asking about another machine's drive, so a bad destination does not fail it. */
-static void note_if_refused(const job *self, const output *destination) {
-    sluice_error obstacle;
-    if (!output_check(destination, self->inputs, self->options.force, &obstacle))
-        parallel_job_note(self->parallel, "the conversion would be refused: %s", obstacle.message);
+/* ---- Memory ---- */
+
+bool check_conversion_memory(uint64_t needed, uint64_t ram, sluice_error *error) {
+    return !ram || needed <= ram ||
+           fail(error, SLUICE_E_MEMORY, "converting needs %s of memory, but --ram allows %s; raise --ram",
+                size_format(needed).text, size_format(ram).text);
 }
 
-static bool prepare_calibration(const job *self, const container_writer *writer, sluice_error *error) {
+static uint64_t working_bytes(const job *self, const pipeline *plan, uint32_t threads) {
+    pipeline fewer = *plan;
+    fewer.threads = threads;
+    return pipeline_bytes(&fewer) +
+           quantizer_bytes(self->calibration ? importance_facts(self->calibration) : NULL, threads);
+}
+
+/* All else is in memory by now, so the threads' buffers are what is left to choose. */
+static bool fit_threads(const job *self, pipeline *plan, sluice_error *error) {
+    uint64_t held = os_resident_bytes(), ram = self->settings->ram;
+    uint64_t room = ram ? saturating_sub(ram, held) : os_memory_now().available;
+    plan->threads = pipeline_threads(plan);
+    while (plan->threads > 1 && working_bytes(self, plan, plan->threads) > room)
+        plan->threads--;
+    return check_conversion_memory(held + working_bytes(self, plan, plan->threads), ram, error);
+}
+
+/* ---- Surveying ---- */
+
+static void count_weights(const job *self, const container_writer *writer, uint64_t *weights) {
+    const model_desc *desc = self->spec.desc;
     size_t count;
     const piece *pieces = writer_pieces(writer, &count);
-    uint64_t threads =
-        min_u64(self->options.threads ? self->options.threads : os_usable_cores(), MAX_WORKERS);
+    for (const piece *part = pieces; part < pieces + count; part++) {
+        if (part->kind != PIECE_SLAB)
+            weights[part->type] += (uint64_t)part->count * part->rows * part->columns;
+        for (int i = 0; part->kind == PIECE_SLAB && !self->experts_carried_over && i < SLAB_MATRICES; i++)
+            weights[self->spec.types.experts[i]] += (uint64_t)desc->hidden * desc->experts.width;
+    }
+}
+
+/* The journal's fingerprint of the plan will not do, since it changes with the hub's commit. */
+static uint64_t identity_of(const job *self) {
+    const container_types *types = &self->spec.types;
+    const uint64_t choices[] = {hash_bytes(SLUICE_VERSION, sizeof SLUICE_VERSION),
+                                self->options.trunk != NULL,
+                                self->mixed_trunk,
+                                types->trunk,
+                                types->experts[SLAB_GATE],
+                                types->experts[SLAB_DOWN],
+                                self->spec.desc->rotated};
+    return hash_seeded(choices, sizeof choices, self->key.source);
+}
+
+static bool fill_survey(const job *self, const pipeline *plan, sluice_error *error) {
+    conversion_survey *survey = self->settings->survey;
+    count_weights(self, plan->writer, survey->weights);
+    survey->identity = identity_of(self);
+    survey->least_memory = os_resident_bytes() + working_bytes(self, plan, 1);
+    survey->has_tokenizer = self->sections[SECTION_TOKENIZER].data != NULL;
+    survey->is_remote = plan->supplier.remote;
+    survey->experts_carried_over = self->experts_carried_over;
+    model_desc *main_model = malloc(sizeof *main_model);
+    if (!main_model)
+        return fail_memory(error);
+    *main_model = *self->spec.desc;
+    drop_prediction_layers(main_model);
+    survey->model = container_imagine(main_model, &self->spec.types, self->spec.alignment, error);
+    free(main_model);
+    return survey->model != NULL;
+}
+
+/* ---- Writing ---- */
+
+/* A survey leaves the space to its caller, which may be about to free some. */
+static bool check_means(const job *self, pipeline *plan, const output *destination, sluice_error *error) {
+    return (!destination || output_check(destination, self->inputs, self->options.force, error)) &&
+           (self->settings->survey ||
+            ((!destination || output_check_space(destination, error)) && fit_threads(self, plan, error)));
+}
+
+static bool prepare_calibration(const job *self, const pipeline *plan, sluice_error *error) {
+    size_t count;
+    const piece *pieces = writer_pieces(plan->writer, &count);
+    uint64_t threads = min_u64(plan->threads, os_usable_cores());
     return !self->calibration ||
            importance_prepare(self->calibration, pieces, count, self->spec.types.experts[SLAB_GATE],
                               self->parallel, (unsigned)threads, error);
@@ -217,32 +290,40 @@ static bool prepare_calibration(const job *self, const container_writer *writer,
 
 static bool fill(job *self, const pipeline *plan, output *destination, sluice_error *error) {
     self->key.plan = writer_fingerprint(plan->writer);
-    if (!output_check(destination, self->inputs, self->options.force, error) ||
-        !output_begin(destination, &self->key, error))
+    if (!output_begin(destination, &self->key, error))
         return false;
     report_resumed(&self->report, plan->writer, destination);
     const weight_supplier *supplier = &plan->supplier;
     if ((supplier->prepare && !supplier->prepare(supplier->context, error)) ||
-        !prepare_calibration(self, plan->writer, error) || !pipeline_run(plan, destination, error) ||
+        !prepare_calibration(self, plan, error) || !pipeline_run(plan, destination, error) ||
         !origin_check_unchanged(self->inputs, error))
         return false;
     report_losses(&self->report, plan->writer, destination);
     return output_finish(destination, self->options.force, error);
 }
 
-static bool write_planned(job *self, const pipeline *plan, sluice_error *error) {
+/* A dry run may be asking about another machine, so what this one lacks does not fail it. */
+static bool rehearse(const job *self, pipeline *plan, const output *destination) {
+    sluice_error obstacle;
+    if (!check_means(self, plan, destination, &obstacle))
+        parallel_job_note(self->parallel, "the conversion would be refused: %s", obstacle.message);
+    return true;
+}
+
+static bool write_planned(job *self, pipeline *plan, sluice_error *error) {
     if (!pipeline_check(plan, error))
         return fail_in(error, "%s", self->inputs->name);
     report_plan(&self->report, &self->spec, plan->writer);
-    if (!self->path)
-        return true;
-    output *destination = output_create(self->path, plan->writer, self->parallel, error);
-    if (!destination)
+    output *destination = self->path ? output_create(self->path, plan->writer, self->parallel, error) : NULL;
+    if (self->path && !destination)
         return false;
-    if (self->options.dry_run)
-        note_if_refused(self, destination);
-    bool ok = self->options.dry_run || fill(self, plan, destination, error);
-    if (!ok && error->status == SLUICE_E_FORMAT)
+    bool ok = self->options.dry_run ? rehearse(self, plan, destination)
+                                    : check_means(self, plan, destination, error);
+    if (ok && self->settings->survey)
+        ok = fill_survey(self, plan, error);
+    else if (ok && !self->options.dry_run)
+        ok = fill(self, plan, destination, error);
+    if (!ok && destination && error->status == SLUICE_E_FORMAT)
         output_abandon(destination);
     output_close(destination);
     return ok;

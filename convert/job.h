@@ -6,15 +6,18 @@
 #include "convert/family/recipe.h"
 #include "convert/importance.h"
 #include "convert/pipeline.h"
+#include "convert/survey.h"
 
 #define MAX_CONFIG_BYTES (16 * MIB)
 
 typedef struct {
     const char *path; /* of the output */
+    const sluice_converter *settings;
     sluice_convert_options options;
     sluice_switch rotation; /* as asked for; spec.desc->rotated is the decision */
     sluice_convert_report report;
     bool mixed_trunk;
+    bool experts_carried_over; /* the caller sets it if they keep their source's codes */
     parallel_job *parallel;
     origin *inputs;
     json_t *config;
@@ -25,7 +28,7 @@ typedef struct {
     container_spec spec; /* the caller may refine the types, and add spares */
 } job;
 
-/* Checks the options. Call job_end() whatever comes of it. */
+/* Checks the settings, which must outlive the job. Call job_end() whatever comes of it. */
 bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
                sluice_error *error);
 /* `report` may be NULL. */
@@ -49,6 +52,9 @@ bool copy_computed(const job *self, const matrix_slot *slot, const row_run *run)
 /* Plans the container and, unless this is a dry run, writes it. `source_name` says, with no date or local
  * path, where the weights come from, for a job that has no provenance yet. */
 bool job_write(job *self, const char *source_name, weight_supplier supplier, sluice_error *error);
+
+/* Fails if `ram` is set, and is less than what is needed. */
+bool check_conversion_memory(uint64_t needed, uint64_t ram, sluice_error *error);
 
 /* convert.c: one pass over a checkpoint or an older container. */
 bool convert_source(const sluice_converter *settings, const char *source, const char *output_path,

@@ -64,7 +64,7 @@ output *output_create(const char *path, container_writer *writer, parallel_job *
     return NULL;
 }
 
-static bool check_space(const output *self, sluice_error *error) {
+bool output_check_space(const output *self, sluice_error *error) {
     uint64_t available, needed = writer_file_size(self->writer);
     if (!os_free_space(self->folder, &available, error))
         return false;
@@ -96,7 +96,7 @@ bool output_check(const output *self, const origin *inputs, bool force, sluice_e
     if (os_path_kind(self->folder) != OS_FOLDER)
         return fail(error, SLUICE_E_NOT_FOUND, "%s cannot be written: there is no folder %s; create it first",
                     self->path, self->folder);
-    return check_space(self, error);
+    return true;
 }
 
 static void add_entry(output *self, const journal_entry *entry) {

@@ -18,9 +18,10 @@ output *output_create(const char *path, container_writer *writer, parallel_job *
 /* Keeps what is finished of an incomplete container for the next attempt, and says so. */
 void output_close(output *self);
 
-/* Checks that the drive has room and that the output is none of the inputs. Overwriting any other file needs
- * `force`. */
+/* Checks that the output is none of the inputs. Overwriting any other file needs `force`. */
 bool output_check(const output *self, const origin *inputs, bool force, sluice_error *error);
+/* Checks that the drive has room. Call it second. */
+bool output_check_space(const output *self, sluice_error *error);
 
 /* Resumes an earlier attempt with the same plan and source, or else starts afresh. */
 bool output_begin(output *self, const journal_key *key, sluice_error *error);

@@ -6,6 +6,7 @@
  * supplier. */
 #define WORKING_BYTES (512 * MIB)
 #define BYTES_PER_WEIGHT 12
+#define THREAD_BYTES (2 * MIB) /* its stack, its connection and its small buffers */
 
 enum {
     LOCAL_RUN_WEIGHTS = 1 << 20,
@@ -70,6 +71,18 @@ static void share_memory(pipeline_state *state) {
     state->threads = (unsigned)min_u64(plan->threads ? plan->threads : chosen, most);
     state->run_weights =
         max_u64(band, min_u64(remote ? REMOTE_RUN_WEIGHTS : LOCAL_RUN_WEIGHTS, budget / state->threads));
+}
+
+uint32_t pipeline_threads(const pipeline *self) {
+    pipeline_state state = {.plan = self};
+    share_memory(&state);
+    return state.threads;
+}
+
+uint64_t pipeline_bytes(const pipeline *self) {
+    pipeline_state state = {.plan = self};
+    share_memory(&state);
+    return state.threads * (state.run_weights * BYTES_PER_WEIGHT + THREAD_BYTES);
 }
 
 static bool put(const pipeline_state *state, size_t index, const void *bytes, size_t size,

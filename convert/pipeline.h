@@ -51,6 +51,10 @@ typedef struct {
 /* Checks that the work fits the memory limit. */
 bool pipeline_check(const pipeline *self, sluice_error *error);
 
+/* How many threads it would use, and the most that they take beside the quantizer's own memory. */
+uint32_t pipeline_threads(const pipeline *self);
+uint64_t pipeline_bytes(const pipeline *self);
+
 /* Writes every piece that the output lacks. */
 bool pipeline_run(const pipeline *self, output *destination, sluice_error *error);
 

@@ -14,10 +14,10 @@ static bool names_config(const char *path) {
 static bool summarize_config(sluice_outline *summary, const char *path, sluice_convert_options options,
                              sluice_error *error) {
     options.dry_run = true;
+    sluice_converter settings = {.options = options};
     job work;
     summary->is_config = true;
-    if (job_begin(&work, NULL, &(sluice_converter){.options = options}, NULL, error) &&
-        job_open_config(&work, path, error))
+    if (job_begin(&work, NULL, &settings, NULL, error) && job_open_config(&work, path, error))
         summary->file = container_imagine(work.spec.desc, &work.spec.types, work.spec.alignment, error);
     job_end(&work, NULL);
     return summary->file && (check_slab_count(container_totals_of(summary->file).slab_count, error) ||

@@ -172,7 +172,7 @@ static void add_prediction_layers(job *work) {
 }
 
 static bool synthesize(job *work, const char *config, sluice_error *error) {
-    if (work->options.calibration)
+    if (work->options.calibration || work->settings->calibrate == SLUICE_ON)
         return fail(error, SLUICE_E_ARGUMENT, "random weights cannot be calibrated");
     if (!job_open_config(work, config, error))
         return false;

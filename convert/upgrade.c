@@ -35,11 +35,11 @@ static bool check_source(const upgrade *self, sluice_error *error) {
     const sluice_convert_options *options = &self->work->options;
     const char *path = container_path(self->old);
     if (options->experts || options->trunk || options->alignment || options->calibration ||
-        self->work->rotation)
+        self->work->rotation || self->work->settings->survey)
         return fail(
             error, SLUICE_E_ARGUMENT,
             "%s is a container, which keeps its types; leave out --experts, --trunk, --rotation, --align "
-            "and --calibration, or convert its checkpoint",
+            "and any calibration, or convert its checkpoint",
             path);
     if (container_description(self->old)->prediction_layers)
         return fail(error, SLUICE_E_UNSUPPORTED, "%s can run its prediction layers already; use it as it is",

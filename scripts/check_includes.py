@@ -18,6 +18,7 @@ MAY_INCLUDE: dict[str, tuple[str, ...]] = {
 }
 # The other folders of runtime/ that each may include. They must come later in this list, so there is no circle.
 RUNTIME_MAY_INCLUDE: dict[str, tuple[str, ...]] = {
+    "calibration": ("text", "session", "cpu"),
     "text": ("kernels",),
     "plan": ("session", "store"),
     "session": ("model", "gpu", "cpu", "prompts", "kv", "backend", "kernels"),

@@ -24,7 +24,8 @@ static const cli_option options[] = {
     {CLI_RANGE(settings, request.block, 64, 1024), "--block N",
      "how many neighbouring inputs to correlate: 64 to 1024 (default: the most that take 1G)"},
     {CLI_FIELD(settings, json), "--json", "print the result as JSON"},
-    PROMPT_FLAGS(settings, prompt),
+    CLI_GROUP(settings, prompt, prompt_flag_table,
+              "Input, one of (default: a varied text that ships with Sluice)"),
     MODEL_FLAGS(settings, model),
 };
 
@@ -63,7 +64,7 @@ static bool calibrate(const void *parsed, sluice_error *error) {
     const settings *given = parsed;
     token_list tokens = {0};
     bool has_start = false;
-    bool ok = prompt_check(&given->prompt, error) &&
+    bool ok = (!prompt_is_given(&given->prompt) || prompt_check(&given->prompt, error)) &&
               document_tokens(&given->prompt, given->path, &given->model, &tokens, &has_start, error) &&
               run_tokens(given, &tokens, has_start, error);
     token_list_free(&tokens);
@@ -73,10 +74,11 @@ static bool calibrate(const void *parsed, sluice_error *error) {
 const cli_command calibrate_command = {
     .name = "calibrate",
     .summary = "Learn from a text which errors a conversion should avoid",
-    .usage = "M.slab -f TEXT -o FILE [options]",
+    .usage = "M.slab -o FILE [options]",
     .details =
         "Reads the text once, on the CPU, in windows of --ctx tokens (2048 by default). Converting again "
-        "with the result gives a container of the same size that is closer to the original model. Take "
+        "with the result gives a container of the same size that is closer to the original model. `convert "
+        "--calibrate` does all of that in one command. A text of your own should have "
         "some 10,000 tokens or more, of the kinds that the model will meet.",
     .examples = "sluice calibrate model.slab -f sample.txt -o model.calib\n"
                 "sluice convert ./checkpoint -o model.slab --calibration model.calib --force\n",

@@ -1,9 +1,11 @@
 #include "tools/conversion.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/os.h"
 #include "base/size.h"
+#include "sluice/calibrate.h"
 
 static const cli_option rows[] = {
     {CLI_FIELD(conversion_flags, output), "-o, --output M.slab", "the container to write"},
@@ -39,15 +41,24 @@ static json_t *worst_as_json(const sluice_convert_report *report) {
     return list;
 }
 
-static json_t *as_json(const sluice_convert_report *report, bool dry_run, double seconds) {
+static json_t *forecast_as_json(const sluice_calibration_forecast *forecast) {
+    if (!forecast)
+        return json_null();
+    return json_pack("{sI sI sf}", "tokens", (json_int_t)forecast->tokens, "disk_bytes",
+                     (json_int_t)forecast->disk_bytes, "seconds", forecast->seconds);
+}
+
+static json_t *as_json(const sluice_convert_report *report, const sluice_calibration_forecast *forecast,
+                       bool dry_run, double seconds) {
     return json_pack(
-        "{ss sI sb sI sI sI sI sI sI sI sI sf so sf}", "family", report->family, "layers",
+        "{ss sI sb sI sI sI sI sI sI sI sI sf so sf so}", "family", report->family, "layers",
         (json_int_t)report->layers, "dry_run", dry_run, "source_tensors", (json_int_t)report->source_tensors,
         "source_bytes", (json_int_t)report->source_bytes, "output_bytes", (json_int_t)report->output_bytes,
         "resumed_bytes", (json_int_t)report->resumed_bytes, "trunk_bytes", (json_int_t)report->trunk_bytes,
         "expert_bytes", (json_int_t)report->expert_bytes, "token_expert_bytes",
         (json_int_t)report->token_expert_bytes, "token_kv_bytes", (json_int_t)report->token_kv_bytes, "error",
-        report->error, "worst", worst_as_json(report), "seconds", seconds);
+        report->error, "worst", worst_as_json(report), "seconds", seconds, "calibration_forecast",
+        forecast_as_json(forecast));
 }
 
 static void print_needs(const sluice_convert_report *report) {
@@ -79,21 +90,40 @@ static void print_report(const sluice_convert_report *report, const conversion_f
     print_losses(report);
 }
 
+/* Calibrating counts tokens, and every other stage bytes. */
+static bool show_progress(void *context, const char *stage, uint64_t done, uint64_t total) {
+    (void)context;
+    return report_progress(cli_monitor(strcmp(stage, "calibrating") ? CLI_BYTES : CLI_TOKENS), stage, done,
+                           total, NULL);
+}
+
+static bool make_and_report(container_maker *make, sluice_converter *converter, const char *source,
+                            const conversion_flags *flags, sluice_error *error) {
+    sluice_monitor monitor = *cli_monitor(CLI_BYTES);
+    monitor.progress = show_progress;
+    sluice_convert_report report;
+    double start = os_seconds();
+    if (!make(converter, source, flags->output, &monitor, &report, error))
+        return false;
+    double seconds = os_seconds() - start;
+    if (flags->json)
+        return cli_print_json(
+            as_json(&report, sluice_converter_forecast(converter), flags->options.dry_run, seconds), error);
+    print_report(&report, flags, seconds);
+    return true;
+}
+
 bool make_container(container_maker *make, const char *source, const conversion_flags *flags,
                     sluice_error *error) {
     sluice_converter *converter = sluice_converter_new(&flags->options, error);
     if (!converter)
         return false;
+    const byte_buffer *text = flags->text;
     sluice_converter_set_rotation(converter, flags->rotation);
-    sluice_convert_report report;
-    double start = os_seconds();
-    bool made = make(converter, source, flags->output, cli_monitor(CLI_BYTES), &report, error);
+    sluice_converter_set_ram(converter, flags->ram);
+    sluice_converter_set_calibration(converter, flags->calibrate, text ? buffer_text(text) : NULL,
+                                     text ? text->size : 0);
+    bool ok = make_and_report(make, converter, source, flags, error);
     sluice_converter_free(converter);
-    if (!made)
-        return false;
-    double seconds = os_seconds() - start;
-    if (flags->json)
-        return cli_print_json(as_json(&report, flags->options.dry_run, seconds), error);
-    print_report(&report, flags, seconds);
-    return true;
+    return ok;
 }

@@ -2,6 +2,7 @@
 #ifndef TOOLS_CONVERSION_H
 #define TOOLS_CONVERSION_H
 
+#include "base/buffer.h"
 #include "sluice/convert.h"
 #include "tools/cli.h"
 
@@ -10,6 +11,11 @@ typedef struct {
     sluice_convert_options options;
     sluice_switch rotation;
     bool json;
+
+    /* Only `convert` sets these. */
+    uint64_t ram;
+    sluice_switch calibrate;
+    const byte_buffer *text; /* to calibrate on; NULL for the shipped one */
 } conversion_flags;
 
 extern const cli_table conversion_options;

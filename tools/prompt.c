@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "base/text_file.h"
 #include "base/utf8.h"
+#include "sluice/calibrate.h"
 
 static const cli_option prompt_rows[] = {
     {CLI_FIELD(prompt_flags, text), "-p, --prompt TEXT", "the text itself"},
@@ -25,6 +26,10 @@ void token_list_free(token_list *tokens) {
 
 uint64_t token_list_unbudgeted(const token_list *tokens) {
     return saturating_sub(tokens->count * sizeof *tokens->ids, MIB);
+}
+
+bool prompt_is_given(const prompt_flags *prompt) {
+    return prompt->text || prompt->file || prompt->ids;
 }
 
 bool prompt_check(const prompt_flags *prompt, sluice_error *error) {
@@ -133,7 +138,9 @@ bool document_tokens(const prompt_flags *prompt, const char *path, const model_f
     bounded_text text;
     token_list start = {0};
     bool ok = text_open(&text, path, NULL, model, error) &&
-              prompt_tokens(prompt, INPUT_DOCUMENT, &text, SLUICE_ENCODE_START, tokens, error) &&
+              (prompt_is_given(prompt)
+                   ? prompt_tokens(prompt, INPUT_DOCUMENT, &text, SLUICE_ENCODE_START, tokens, error)
+                   : sluice_calibration_text(text.text, &tokens->ids, &tokens->count, error)) &&
               sluice_encode(text.text, "", 0, SLUICE_ENCODE_START, &start.ids, &start.count, error);
     *has_start = start.count > 0;
     token_list_free(&start);

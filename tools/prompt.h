@@ -28,6 +28,7 @@ typedef struct {
 extern const cli_table prompt_flag_table;
 #define PROMPT_FLAGS(type, member) CLI_GROUP(type, member, prompt_flag_table, "Input, one of")
 
+bool prompt_is_given(const prompt_flags *prompt);
 bool prompt_check(const prompt_flags *prompt, sluice_error *error);
 
 typedef enum {
@@ -46,8 +47,9 @@ bool explain_shortage(const prompt_flags *prompt, sluice_error *error);
 /* Refuses a prompt that no --ctx would hold. It needs so many tokens of `room` after it. */
 bool prompt_check_length(const token_list *tokens, size_t room, const sluice_text *text, sluice_error *error);
 
-/* The ids of a text that will be cut into windows, by the tokenizer of the container at `path`.
- * `*has_start` tells whether the first is the model's start token. */
+/* The ids of a text that will be cut into windows, by the tokenizer of the container at `path`. If no
+ * flag gives one, it is the shipped calibration text. `*has_start` tells whether the first is the model's
+ * start token. */
 bool document_tokens(const prompt_flags *prompt, const char *path, const model_flags *model,
                      token_list *tokens, bool *has_start, sluice_error *error);
 

@@ -3,7 +3,8 @@
 #ifndef SLUICE_CALIBRATE_H
 #define SLUICE_CALIBRATE_H
 
-#include "sluice/runtime.h"
+#include "sluice/convert.h"
+#include "sluice/text.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -31,6 +32,18 @@ typedef struct {
 SLUICE_API bool sluice_calibrate(const char *path, const sluice_calibration_request *request,
                                  const sluice_options *options, const sluice_monitor *monitor,
                                  sluice_calibration_report *report, sluice_error *error);
+
+/* The ids of the varied, model-written text that ships with Sluice, after the start token if there is one.
+ * Its chats go through the template. No other call may be using `text`. Release them with sluice_text_free.
+ */
+SLUICE_API bool sluice_calibration_text(sluice_text *text, int32_t **ids, size_t *count, sluice_error *error);
+
+/* Lets sluice_converter_convert calibrate by itself, which it never does without this call. It then converts
+ * a plain draft into the folder OUTPUT.work, calibrates that, and converts again; the same call resumes at
+ * any stage. SLUICE_AUTO does so for experts of q3, q2.5 and q2t, unless the options name a calibration.
+ * `text` is UTF-8 that outlives the converter, or NULL for the shipped one. */
+SLUICE_API void sluice_converter_set_calibration(sluice_converter *converter, sluice_switch when,
+                                                 const char *text, size_t size);
 
 #ifdef __cplusplus
 }

@@ -72,7 +72,7 @@ SLUICE_API bool sluice_synth(const char *config, const char *output_path,
 /* ---- Further settings ----
  *
  * A converter holds the options, and the settings that they have no field for. The two calls above use one
- * whose settings are all left to SLUICE_AUTO. */
+ * whose settings are all left alone. */
 
 typedef struct sluice_converter sluice_converter;
 typedef enum { SLUICE_AUTO, SLUICE_ON, SLUICE_OFF } sluice_switch;
@@ -86,13 +86,27 @@ SLUICE_API void sluice_converter_free(sluice_converter *converter);
  * rotates unless some weights can be carried over exactly; ON quantizes those again. */
 SLUICE_API void sluice_converter_set_rotation(sluice_converter *converter, sluice_switch rotation);
 
-/* As sluice_convert and sluice_synth. */
+/* Bounds the whole process, by using fewer threads and by streaming a draft's experts. What cannot fit is
+ * refused before the long work. 0, the default, takes what the machine can spare. */
+SLUICE_API void sluice_converter_set_ram(sluice_converter *converter, uint64_t bytes);
+
+/* As sluice_convert and sluice_synth. sluice/calibrate.h has a setting with which the first calibrates. */
 SLUICE_API bool sluice_converter_convert(sluice_converter *converter, const char *source,
                                          const char *output_path, const sluice_monitor *monitor,
                                          sluice_convert_report *report, sluice_error *error);
 SLUICE_API bool sluice_converter_synth(sluice_converter *converter, const char *config,
                                        const char *output_path, const sluice_monitor *monitor,
                                        sluice_convert_report *report, sluice_error *error);
+
+/* Estimates, which a conversion also gives in a note before it starts. */
+typedef struct {
+    uint64_t tokens;
+    uint64_t disk_bytes; /* the most at one time */
+    double seconds;      /* of the stages that were left, without waits for the drive or the network */
+} sluice_calibration_forecast;
+
+/* Of the last conversion or dry run; NULL unless that was to calibrate. It lives as long as the converter. */
+SLUICE_API const sluice_calibration_forecast *sluice_converter_forecast(const sluice_converter *converter);
 
 /* ---- The way back ---- */
 

@@ -55,6 +55,13 @@ bool text_set_template(sluice_text *text, marked_text source, allowance *memory,
     return true;
 }
 
+void text_stop_clock(sluice_text *text, bool stopped) {
+    if (text->template)
+        jinja_stop_clock(text->template->jinja, stopped);
+    if (text->tool_template)
+        jinja_stop_clock(text->tool_template->jinja, stopped);
+}
+
 static const chat_template *require(const sluice_text *text, const chat_template *template, const char *which,
                                     const char *reason, sluice_error *error) {
     if (!template)

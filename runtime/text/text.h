@@ -44,6 +44,9 @@ sluice_text *text_load(const char *path, const text_sources *sources, sluice_err
 /* What the template holds stays taken from `memory`. */
 bool text_set_template(sluice_text *text, marked_text source, allowance *memory, sluice_error *error);
 
+/* Some templates write today's date. With the clock stopped, a chat gives the same tokens on any day. */
+void text_stop_clock(sluice_text *text, bool stopped);
+
 /* What a model's budget sets aside for a text, and this one leaves unused. */
 uint64_t text_spare_bytes(const sluice_text *text);
 

@@ -133,7 +133,8 @@ static struct tm local_time(void) {
 
 static value strftime_now(context *run, const call *self) {
     marked_text format = value_string(run, self->bound[0]);
-    struct tm now = local_time();
+    static const struct tm FIXED = {.tm_year = 125, .tm_mday = 1, .tm_wday = 3}; /* the start of 2025 */
+    struct tm now = run->clock_is_stopped ? FIXED : local_time();
     builder out = {.context = run};
     for (size_t i = 0; i < format.size; i++) {
         if (format.bytes[i] != '%') {

@@ -22,6 +22,7 @@ typedef struct {
     uint64_t allocated, steps;
     uint32_t depth;
     uint32_t line; /* of the template, for messages */
+    bool clock_is_stopped;
     sluice_error *error;
     jmp_buf escape;
 } context;

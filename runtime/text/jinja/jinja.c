@@ -7,6 +7,7 @@
 struct jinja_template {
     context arena; /* holds the tree */
     const node *statements;
+    bool clock_is_stopped;
 };
 
 typedef struct {
@@ -104,9 +105,13 @@ static void render(context *run, void *argument) {
     self->output = evaluate_template(run, self->template->statements, *variables.dict);
 }
 
+void jinja_stop_clock(jinja_template *self, bool stopped) {
+    self->clock_is_stopped = stopped;
+}
+
 bool jinja_render(const jinja_template *self, json_t *variables, jinja_trust is_trusted, marked_buffer *out,
                   allowance *memory, sluice_error *error) {
-    context run = {.memory = memory, .line = 1};
+    context run = {.memory = memory, .line = 1, .clock_is_stopped = self->clock_is_stopped};
     rendering state = {self, variables, is_trusted, marked_trusted("")};
     uint64_t left = allowance_left(memory);
     bool ok = context_run(&run, render, &state, error);

@@ -6,12 +6,15 @@
 #include "base/json.h"
 #include "runtime/text/marked.h"
 
-/* Never changes once compiled, so any number of threads may render it. */
+/* Rendering does not change it, so any number of threads may render it. */
 typedef struct jinja_template jinja_template;
 
 /* `source` is valid UTF-8. What the template holds stays taken from `memory`. */
 jinja_template *jinja_compile(const char *source, size_t size, allowance *memory, sluice_error *error);
 void jinja_free(jinja_template *self);
+
+/* While the clock is stopped, strftime_now gives a fixed date. No rendering may be under way. */
+void jinja_stop_clock(jinja_template *self, bool stopped);
 
 /* Whether the string under a key of an object is trusted. The variables themselves are at depth 0. */
 typedef bool (*jinja_trust)(const json_t *object, const char *key, size_t depth);

@@ -1,5 +1,5 @@
 /* sluice_calibrate: a text, window by window, past the observer that adds up the statistics. */
-#include "sluice/calibrate.h"
+#include "runtime/calibration/calibrate.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -64,14 +64,20 @@ static bool lay_out(calibrating *work, const char *path, sluice_error *error) {
     return true;
 }
 
-static bool open_model(calibrating *work, const char *path, sluice_options options, sluice_error *error) {
+sluice_options calibration_options(sluice_options asked, const calibration_facts *facts) {
+    if (!asked.context)
+        asked.context = (uint32_t)min_u64(USUAL_WINDOW, facts->layout.desc->context);
+    asked.reserved += calibration_writer_bytes(facts) + asked.context * sizeof(int32_t);
+    asked.gpu = "off";
+    asked.forget_heat = true;
+    return asked;
+}
+
+static bool open_model(calibrating *work, const char *path, sluice_options asked, sluice_error *error) {
     const calibration_layout *layout = &work->facts.layout;
-    uint64_t bytes = calibration_writer_bytes(&work->facts);
-    work->window = options.context ? options.context : (uint32_t)min_u64(USUAL_WINDOW, work->desc.context);
-    options.context = work->window;
-    options.reserved += bytes + work->window * sizeof *work->window_ids;
-    options.gpu = "off";
-    options.forget_heat = true;
+    uint64_t bytes = calibration_head_bytes(&work->facts);
+    sluice_options options = calibration_options(asked, &work->facts);
+    work->window = options.context;
     work->model = sluice_model_open(path, &options, error);
     if (!work->model && error && error->status == SLUICE_E_MEMORY)
         error_prefix(error, "with %s of statistics in the program's share%s", size_format(bytes).text,
