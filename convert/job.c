@@ -12,24 +12,19 @@
 static const char MIXED[] = "mixed", TWO_AND_A_HALF[] = "q2.5";
 static const bool ROTATE_BY_DEFAULT = false;
 
+/* The message names only the usual types; docs/convert.md has the rest. */
 static bool parse_type(const char *name, const char *purpose, const char *more, weight_type *type,
                        sluice_error *error) {
-    if (!name || weight_type_parse(name, type))
-        return true;
-    char choices[16 * WEIGHT_TYPES];
-    size_t used = 0;
-    for (int i = WEIGHT_TYPES - 1; i > 0; i--)
-        used += (size_t)snprintf(choices + used, sizeof choices - used, "%s%s", weight_type_name(i),
-                                 i > 1 ? ", " : "");
-    return fail(error, SLUICE_E_ARGUMENT, "\"%s\" is no weight type for the %s; choose %s or %s%s", name,
-                purpose, choices, weight_type_name(0), more);
+    return !name || weight_type_parse(name, type) ||
+           fail(error, SLUICE_E_ARGUMENT,
+                "\"%s\" is no weight type for the %s; choose %sq4, q6, q8, bf16 or f32", name, purpose, more);
 }
 
 /* An expert's down matrix makes nearly half of its error, so that gets the third bit. */
 static bool parse_experts(const char *name, weight_type types[SLAB_MATRICES], sluice_error *error) {
     bool is_mixed = name && string_equal_ignoring_case(name, TWO_AND_A_HALF);
     weight_type type = is_mixed ? WEIGHT_Q2T : WEIGHT_Q4;
-    if (!is_mixed && !parse_type(name, "experts", ", or q2.5", &type, error))
+    if (!is_mixed && !parse_type(name, "experts", "q2.5, q3, ", &type, error))
         return false;
     types[SLAB_GATE] = types[SLAB_UP] = type;
     types[SLAB_DOWN] = is_mixed ? WEIGHT_Q3 : type;
@@ -72,7 +67,7 @@ bool job_begin(job *self, const char *path, const sluice_converter *settings, co
     self->mixed_trunk = self->options.trunk && string_equal_ignoring_case(self->options.trunk, MIXED);
     weight_type experts[SLAB_MATRICES], trunk = self->mixed_trunk ? WEIGHT_Q6 : WEIGHT_Q8;
     if (!parse_experts(self->options.experts, experts, error) ||
-        !(self->mixed_trunk || parse_type(self->options.trunk, "trunk", ", or mixed", &trunk, error)))
+        !(self->mixed_trunk || parse_type(self->options.trunk, "trunk", "mixed, ", &trunk, error)))
         return false;
     uint64_t alignment = self->options.alignment ? self->options.alignment : DEFAULT_SLAB_ALIGNMENT;
     if (alignment < MIN_SLAB_ALIGNMENT || alignment > MAX_SLAB_ALIGNMENT || (alignment & (alignment - 1)))

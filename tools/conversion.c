@@ -10,9 +10,10 @@
 static const cli_option rows[] = {
     {CLI_FIELD(conversion_flags, output), "-o, --output M.slab", "the container to write"},
     {CLI_FIELD(conversion_flags, options.experts), "--experts TYPE",
-     "q2, q4, q6, q8, bf16 or f32 for routed experts (default q4)"},
+     "q2.5, q3, q4, q6, q8, bf16 or f32 for routed experts, or the older q2 (default q4)"},
     {CLI_FIELD(conversion_flags, options.trunk), "--trunk TYPE",
-     "the same for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of up to 4 bits, "
+     "q4, q6, q8, bf16 or f32 for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of "
+     "up to 4 bits, "
      "otherwise q8)"},
     {CLI_FIELD(conversion_flags, rotation), "--rotation auto|on|off",
      "rotate weights before rounding them, which lowers the error; off makes a container that release 0.1 "

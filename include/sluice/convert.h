@@ -10,7 +10,8 @@ extern "C" {
 
 /* All zeros, like a NULL pointer to the whole, asks for the defaults. */
 typedef struct {
-    const char *experts; /* the weight type of routed experts: q4 (default), q2, q6, q8, bf16 or f32 */
+    const char
+        *experts; /* the weight type of routed experts: q4 (default), q2.5, q3, q2, q6, q8, bf16 or f32 */
     /* That of the other matrices, or "mixed" for q4 and q6. The default is q6 beside experts of up to 4 bits,
      * and otherwise q8. */
     const char *trunk;

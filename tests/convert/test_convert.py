@@ -66,7 +66,7 @@ def test_options(sluice, folder, tmp_path):
 
 def test_bad_options(sluice, folder, tmp_path):
     output = ("-o", tmp_path / "m.slab")
-    assert "choose q2, q4" in sluice.error("convert", folder, *output, "--trunk", "q5", status=2)
+    assert "choose mixed, q4" in sluice.error("convert", folder, *output, "--trunk", "q5", status=2)
     assert "power of two" in sluice.error("convert", folder, *output, "--align", "12K", status=2)
     assert "-o model.slab" in sluice.error("convert", folder, status=2)
 
