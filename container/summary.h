@@ -8,8 +8,8 @@
 struct sluice_outline {
     model_desc desc;
     container_totals totals;
-    container *file;
-    bool is_config; /* so the container is an imagined one */
+    container *file;         /* may be an imagined one */
+    const container *stored; /* which has the heat and lies on the drive; NULL for a config */
 };
 
 #endif

@@ -21,7 +21,7 @@ static bool parse_type(const char *name, const char *purpose, const char *more, 
 }
 
 /* An expert's down matrix makes nearly half of its error, so that gets the third bit. */
-static bool parse_experts(const char *name, weight_type types[SLAB_MATRICES], sluice_error *error) {
+bool parse_experts(const char *name, weight_type types[SLAB_MATRICES], sluice_error *error) {
     bool is_mixed = name && string_equal_ignoring_case(name, TWO_AND_A_HALF);
     weight_type type = is_mixed ? WEIGHT_Q2T : WEIGHT_Q4;
     if (!is_mixed && !parse_type(name, "experts", "q2.5, q3, ", &type, error))

@@ -28,6 +28,9 @@ typedef struct {
     container_spec spec; /* the caller may refine the types, and add spares */
 } job;
 
+/* What --experts means for gate, up and down. NULL is the default. */
+bool parse_experts(const char *name, weight_type types[SLAB_MATRICES], sluice_error *error);
+
 /* Checks the settings, which must outlive the job. Call job_end() whatever comes of it. */
 bool job_begin(job *self, const char *path, const sluice_converter *settings, const sluice_monitor *monitor,
                sluice_error *error);

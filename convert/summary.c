@@ -16,7 +16,6 @@ static bool summarize_config(sluice_outline *summary, const char *path, sluice_c
     options.dry_run = true;
     sluice_converter settings = {.options = options};
     job work;
-    summary->is_config = true;
     if (job_begin(&work, NULL, &settings, NULL, error) && job_open_config(&work, path, error))
         summary->file = container_imagine(work.spec.desc, &work.spec.types, work.spec.alignment, error);
     job_end(&work, NULL);
@@ -29,7 +28,7 @@ static bool summarize_container(sluice_outline *summary, const char *path, sluic
     if (options.experts || options.trunk)
         return fail(error, SLUICE_E_ARGUMENT,
                     "the weight types of %s are fixed; plan its config.json to try others", path);
-    summary->file = container_open_main(path, error);
+    summary->stored = summary->file = container_open_main(path, error);
     return summary->file;
 }
 
@@ -46,6 +45,29 @@ sluice_outline *sluice_outline_open(const char *path, const sluice_convert_optio
     summary->desc = *container_description(summary->file);
     summary->totals = container_totals_of(summary->file);
     return summary;
+}
+
+static weight_type keep_type(void *context, uint32_t layer, tensor_role role, weight_type usual) {
+    (void)usual;
+    return container_tensor(context, layer, role)->type;
+}
+
+sluice_outline *sluice_outline_with_experts(const sluice_outline *summary, const char *experts,
+                                            sluice_error *error) {
+    container_types types = {.choose = keep_type, .context = summary->file};
+    if (!parse_experts(experts, types.experts, error))
+        return NULL;
+    sluice_outline *other = malloc(sizeof *other);
+    if (!other)
+        return no_memory(error);
+    *other = *summary;
+    other->file = container_imagine(&summary->desc, &types, container_alignment(summary->file), error);
+    if (!other->file) {
+        free(other);
+        return NULL;
+    }
+    other->totals = container_totals_of(other->file);
+    return other;
 }
 
 void sluice_outline_close(sluice_outline *summary) {

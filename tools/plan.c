@@ -2,6 +2,7 @@
 #include "base/size.h"
 #include "sluice/placement.h"
 #include "tools/flags.h"
+#include "tools/plan_types.h"
 
 #include <inttypes.h>
 
@@ -152,7 +153,7 @@ static json_t *gpu_json(const sluice_gpu_plan *gpu) {
     return with_counts(object, counts, COUNT_OF(counts));
 }
 
-static json_t *plan_json(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
+static json_t *plan_json(const sluice_plan *plan, const sluice_gpu_plan *gpu, const type_comparison *types) {
     const named_count counts[] = {
         {"context", plan->context},
         {"batch", plan->batch},
@@ -173,10 +174,11 @@ static json_t *plan_json(const sluice_plan *plan, const sluice_gpu_plan *gpu) {
         {"memory_bytes_per_token", plan->memory_bytes},
         {"disk_bytes_per_token", plan->disk_bytes},
     };
-    json_t *object = json_pack("{ss sb sf sf sb sf sf so}", "family", plan->family, "streamed",
-                               plan->streamed, "decode_tps", plan->tokens_per_second, "hit_rate",
-                               plan->hit_rate, "hit_rate_learned", plan->hit_rate_learned, "memory_rate",
-                               plan->rates.memory, "disk_rate", plan->rates.disk, "gpu", gpu_json(gpu));
+    json_t *object =
+        json_pack("{ss sb sf sf sb sf sf so so}", "family", plan->family, "streamed", plan->streamed,
+                  "decode_tps", plan->tokens_per_second, "hit_rate", plan->hit_rate, "hit_rate_learned",
+                  plan->hit_rate_learned, "memory_rate", plan->rates.memory, "disk_rate", plan->rates.disk,
+                  "gpu", gpu_json(gpu), "types", types_json(types));
     return with_counts(object, counts, COUNT_OF(counts));
 }
 
@@ -205,14 +207,17 @@ static bool run_plan(const void *parsed, sluice_error *error) {
     sluice_rates assumed = {given->memory_rate * GB, given->disk_rate * GB};
     sluice_plan plan;
     sluice_gpu_plan gpu;
-    bool planned = make_plan(given, summary, assumed, &plan, &gpu, error);
+    type_comparison types;
+    bool planned = make_plan(given, summary, assumed, &plan, &gpu, error) &&
+                   compare_types(summary, model_flags_options(&given->model), &plan, &gpu, &types, error);
     sluice_outline_close(summary);
     if (!planned)
         return fail_in(error, "%s", given->path);
     if (given->json)
-        return cli_print_json(plan_json(&plan, &gpu), error);
+        return cli_print_json(plan_json(&plan, &gpu, &types), error);
     print_bytes(&plan, &gpu);
     print_speed(&plan, &gpu, assumed);
+    print_types(&types);
     return true;
 }
 

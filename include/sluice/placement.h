@@ -29,7 +29,13 @@ typedef struct sluice_outline sluice_outline;
  * may be NULL) would convert it. */
 SLUICE_API sluice_outline *sluice_outline_open(const char *path, const sluice_convert_options *options,
                                                sluice_error *error);
+/* The same model with another type of experts, such as "q3". It has the trunk, the heat and the drive of
+ * `outline`, which must outlive it. */
+SLUICE_API sluice_outline *sluice_outline_with_experts(const sluice_outline *outline, const char *experts,
+                                                       sluice_error *error);
 SLUICE_API void sluice_outline_close(sluice_outline *outline);
+/* The size of its weights. */
+SLUICE_API uint64_t sluice_outline_bytes(const sluice_outline *outline);
 
 /* Bytes a second. */
 typedef struct {

@@ -61,7 +61,7 @@ static bool consult_heat(const sluice_outline *summary, const sluice_options *op
     if (!heat)
         return fail_memory(error);
     heat_source source;
-    bool loaded = heat_load(summary->file, options->forget_heat ? HEAT_IGNORE_LEARNED : HEAT_TRY_LEARNED,
+    bool loaded = heat_load(summary->stored, options->forget_heat ? HEAT_IGNORE_LEARNED : HEAT_TRY_LEARNED,
                             &options->monitor, heat, &source, error);
     uint32_t *ranking = loaded ? heat_ranking(&summary->desc, heat) : NULL;
     if (ranking)
@@ -79,7 +79,7 @@ bool predict_hits(const sluice_outline *summary, const sluice_options *options, 
     if (sizes.vram_slots == slabs || (!sizes.vram_slots && sizes.ram_slots >= slabs))
         return true;
     *hits = typical_hits(sizes, slabs);
-    if (!summary->is_config && !consult_heat(summary, options, sizes, hits, error))
+    if (summary->stored && !consult_heat(summary, options, sizes, hits, error))
         return false;
     /* A token uses each slot at most once, which caps the hit rate of a small cache. */
     double choices = (double)choices_per_token(&summary->desc);

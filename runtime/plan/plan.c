@@ -11,6 +11,11 @@
 /* The peak of a mid-range card, such as an RTX 3060 Ti or 5060 Ti. */
 static const double USUAL_CARD_RATE = 448e9;
 
+uint64_t sluice_outline_bytes(const sluice_outline *summary) {
+    const container_totals *totals = &summary->totals;
+    return totals->resident + totals->embedding + totals->slab * totals->slab_count;
+}
+
 static void account_vram(const sluice_outline *summary, const gpu_layout *layout, sluice_gpu_plan *gpu) {
     uint64_t slab = summary->totals.slab;
     *gpu = (sluice_gpu_plan){.cards = layout->cards,
@@ -41,15 +46,16 @@ static uint64_t ram_slots(const container_totals *totals, const memory_budget *b
     return duplicates ? totals->slab_count : min_u64(room, lacking);
 }
 
-static void account_ram(const container_totals *totals, const memory_budget *budget,
+static void account_ram(const sluice_outline *summary, const memory_budget *budget,
                         const sluice_gpu_plan *gpu, sluice_plan *plan) {
+    const container_totals *totals = &summary->totals;
     plan->context = budget->context;
     plan->batch = budget->batch;
     plan->threads = budget->threads;
     plan->embedding = totals->embedding;
     plan->slabs = totals->slab_count;
     plan->experts = totals->slab * totals->slab_count;
-    plan->model_bytes = totals->resident + plan->embedding + plan->experts;
+    plan->model_bytes = sluice_outline_bytes(summary);
     plan->slots = ram_slots(totals, budget, gpu);
     plan->streamed = plan->slots + gpu->slots < plan->slabs;
 
@@ -77,7 +83,7 @@ static void account_token(const sluice_outline *summary, hit_rates hits, sluice_
 }
 
 static bool measure_rates(const sluice_outline *summary, sluice_plan *plan, sluice_error *error) {
-    const char *path = summary->is_config ? NULL : container_path(summary->file);
+    const char *path = summary->stored ? container_path(summary->stored) : NULL;
     if (plan->rates.memory == 0 &&
         !sluice_measure_memory(plan->threads, UINT64_MAX, &plan->rates.memory, error))
         return false;
@@ -110,7 +116,7 @@ bool sluice_plan_with_gpu(const sluice_outline *summary, const sluice_options *o
     *plan = (sluice_plan){.rates = assumed};
     snprintf(plan->family, sizeof plan->family, "%s", summary->desc.family);
     account_vram(summary, &layout, gpu);
-    account_ram(&summary->totals, &budget, gpu, plan);
+    account_ram(summary, &budget, gpu, plan);
 
     hit_rates hits;
     if (!predict_hits(summary, options, (cache_sizes){gpu->layers, layout.slabs, gpu->slots, plan->slots},

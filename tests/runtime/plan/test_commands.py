@@ -1,10 +1,13 @@
 """plan, place and replay."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import models
+from support.peak import least_budget
 
 RATES = ("--memory-rate", 40, "--disk-rate", 2)
 
@@ -64,6 +67,37 @@ def test_a_config_plans_like_its_container(sluice, wide, wide_config):
     assert plan["expert_bytes"] == sum(slab["size"] for slab in sluice.json("inspect", wide, "--slabs")["slabs"])
     assert plan["decode_tps"] < 2e9 / plan["disk_bytes_per_token"]
     assert sluice.json("plan", wide_config, "--experts", "q2", *flags)["slots"] > plan["slots"]
+
+
+def test_each_compared_type_is_planned_as_if_it_had_been_asked_for(sluice, wide, wide_config):
+    flags = ("--ram", "64M", "--no-heat", *RATES)
+    rows = sluice.json("plan", wide, *flags)["types"]
+    assert [row["experts"] for row in rows] == ["q8", "q6", "q4", "q3", "q2.5"]
+    for row in rows:
+        alone = sluice.json("plan", wide_config, "--experts", row["experts"], "--trunk", "q6", *flags)
+        assert all(row[key] == alone[key] for key in ("model_bytes", "hit_rate", "decode_tps"))
+    assert rows[0]["decode_tps"] < rows[2]["decode_tps"] < rows[4]["decode_tps"]
+    assert re.search(
+        rf"q3 .* {rows[3]['hit_rate']:.0%} +{rows[3]['decode_tps']:.1f} ", sluice("plan", wide, *flags).stdout
+    )
+
+
+def test_a_type_that_does_not_fit_has_only_a_size(sluice, wide_config, tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads(wide_config.read_text()) | {"moe_intermediate_size": 8192})
+    )
+    command = ("plan", tmp_path, "--ctx", 256, *RATES)
+    q8, _, q4, *_ = sluice.json(*command, "--ram", f"{least_budget(sluice, *command)}M")["types"]
+    assert q8["decode_tps"] is q8["hit_rate"] is None
+    assert q8["model_bytes"] > q4["model_bytes"] and q4["decode_tps"] > 0
+
+
+def test_the_divergences_are_those_of_the_manual(sluice, wide):
+    manual = (Path(__file__).parents[3] / "docs" / "quality.md").read_text("utf-8")
+    for row in sluice.json("plan", wide, *RATES)["types"]:
+        lines = [line for line in manual.splitlines() if line.startswith("|") and f"`{row['experts']}`" in line]
+        figures = {float(figure) for figure in re.findall(r"\d+\.\d+", "".join(lines))}
+        assert {row["granite_divergence"], row["granite_divergence_calibrated"]} - {None} <= figures
 
 
 def test_more_memory_plans_faster_until_the_model_fits(sluice, wide):
@@ -139,4 +173,5 @@ def test_plan_refuses_what_a_run_would(sluice, wide, wide_config):
 def test_a_dense_model_has_nothing_to_place(sluice):
     dense = models.container(sluice, "llama")
     assert "no experts" in sluice.error("place", dense)
-    assert sluice.json("plan", dense, *RATES)["disk_bytes_per_token"] == 0
+    plan = sluice.json("plan", dense, *RATES)
+    assert (plan["disk_bytes_per_token"], plan["types"]) == (0, [])
