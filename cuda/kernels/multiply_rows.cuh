@@ -30,14 +30,14 @@ DEVICE bool list_piece(const product &p, const expert_group &run, uint32_t piece
     return true;
 }
 
-DEVICE finished_block multiply_block(const product &p) {
+template <bool READS_TILES = true> DEVICE finished_block multiply_block(const product &p) {
     expert_group run = run_of(p);
     uint32_t block = blockIdx.x / p.pieces, index = part_index(p, block);
     if (!list_piece(p, run, blockIdx.x % p.pieces))
         return {};
     product_part part = part_in(p, index, run.slab);
     uint32_t first = (block - part.first_block) * p.panels;
-    multiply_panels(p, part, first);
+    multiply_panels<READS_TILES>(p, part, first);
     return {true, index, first};
 }
 
@@ -60,10 +60,10 @@ DEVICE void run_multiply_and_cache(const caching_product &c) {
         cache_head(c.step, (head_kind)done.part, space.outputs[token], done.first_panel / c.heads.panels, 1);
 }
 
-/* A piece is one token, which the last of its blocks routes. */
+/* A piece is one token, which the last of its blocks routes. The weights are floats. */
 DEVICE void run_multiply_and_route(const routing_product &r) {
     panel_space &space = shared_memory<panel_space>();
-    multiply_block(r.scores);
+    multiply_block<false>(r.scores);
     if (last_to_arrive(space.outputs[0], r.blocks, space.is_last))
         route_token(r.step, space.outputs[0], r.scores.tokens, *(route_space *)(&space + 1));
 }

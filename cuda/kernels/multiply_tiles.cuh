@@ -1,7 +1,7 @@
 /* A run of quantized rows against quantized weights, on tensor cores. The input is staged in shared memory,
  * and a warp's tiles go straight from the container's layout to its registers.
  *
- * A sum does not care about the order of its terms, so a lane simply takes 16 columns, by its place, of both
+ * A sum does not care about the order of its terms, so a lane simply takes two eighths, by its place, of both
  * sides. Its quad picks rows 2 * quad and the next, which play the instruction's rows quad and quad + 8. */
 #ifndef CUDA_KERNELS_MULTIPLY_TILES_CUH
 #define CUDA_KERNELS_MULTIPLY_TILES_CUH
@@ -11,45 +11,50 @@
 
 enum { OCTETS = RUN_TOKENS / 8 };
 
-struct stored_rows {
+/* A lane's eighths are neighbours, unless each instruction must keep to one half of the tile. */
+template <class FORMAT> DEVICE uint32_t own_eighth(uint32_t half) {
+    return FORMAT::PARTS == 1 ? lane_index() % 4 * 2 + half : lane_index() % 4 + half * 4;
+}
+
+template <class FORMAT> struct stored_rows {
     uint2 first[2], second[2];
-    uint32_t scales, zeros;
+    uint32_t scales[FORMAT::PARTS], zeros[FORMAT::PARTS];
+
+    METHOD void load(const uint8_t *tile) {
+        uint32_t row = lane_index() / 4 * 2;
+        UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
+            uint32_t eighth = own_eighth<FORMAT>(half);
+            first[half] = load_constant<uint2>(tile + FORMAT::first_step(eighth) + row * LANE_BYTES);
+            if (FORMAT::HAS_SECOND_STEP)
+                second[half] = load_constant<uint2>(tile + FORMAT::second_step(eighth) + row * LANE_BYTES);
+        }
+        UNROLLED_FOR (uint32_t part = 0; part < FORMAT::PARTS; part++) {
+            scales[part] = load_constant<uint32_t>(tile + FORMAT::scale_offset(part, row));
+            if (FORMAT::HAS_ZEROS)
+                zeros[part] = load_constant<uint16_t>(tile + FORMAT::zero_offset(part, row));
+        }
+    }
 };
 
-struct decoded_rows {
-    uint32_t codes[2][4];
-    float scales[2], offsets[2]; /* w = scale * code + offset */
+template <class FORMAT> struct decoded_rows {
+    uint32_t levels[2][4];
+    float scales[FORMAT::PARTS][2], offsets[FORMAT::PARTS][2]; /* w = scale * level + offset */
+
+    METHOD void decode(const stored_rows<FORMAT> &rows) {
+        UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
+            uint2 even = FORMAT::decode(rows.first[half].x, rows.second[half].x, own_eighth<FORMAT>(half));
+            uint2 odd = FORMAT::decode(rows.first[half].y, rows.second[half].y, own_eighth<FORMAT>(half));
+            levels[half][0] = even.x, levels[half][1] = odd.x;
+            levels[half][2] = even.y, levels[half][3] = odd.y;
+        }
+        UNROLLED_FOR (uint32_t part = 0; part < FORMAT::PARTS; part++) {
+            UNROLLED_FOR (int r = 0; r < 2; r++) {
+                scales[part][r] = half_to_float((uint16_t)(rows.scales[part] >> 16 * r));
+                offsets[part][r] = FORMAT::shift_of(rows.zeros[part] >> 8 * r) * scales[part][r];
+            }
+        }
+    }
 };
-
-DEVICE void load_rows(stored_rows &rows, weight_type type, const uint8_t *tile) {
-    uint32_t row = lane_index() / 4 * 2;
-    UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
-        uint32_t eighth = lane_index() % 4 * 2 + half;
-        rows.first[half] = load_constant<uint2>(tile + first_step(type, eighth) + row * LANE_BYTES);
-        if (has_second_step(type))
-            rows.second[half] = load_constant<uint2>(tile + second_step(type, eighth) + row * LANE_BYTES);
-    }
-    rows.scales = load_constant<uint32_t>(tile + format_of(type).scales + row * sizeof(uint16_t));
-    if (format_of(type).has_zeros)
-        rows.zeros = load_constant<uint16_t>(tile + format_of(type).zeros + row);
-}
-
-DEVICE decoded_rows decode_rows(const stored_rows &rows, weight_type type) {
-    decoded_rows decoded;
-    UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
-        uint32_t eighth = lane_index() % 4 * 2 + half;
-        uint2 even = decode_lane(type, rows.first[half].x, rows.second[half].x, eighth);
-        uint2 odd = decode_lane(type, rows.first[half].y, rows.second[half].y, eighth);
-        decoded.codes[half][0] = even.x, decoded.codes[half][1] = odd.x;
-        decoded.codes[half][2] = even.y, decoded.codes[half][3] = odd.y;
-    }
-    float zero_unit = 1.0f / (float)format_of(type).zero_steps;
-    UNROLLED_FOR (int r = 0; r < 2; r++) {
-        decoded.scales[r] = half_to_float((uint16_t)(rows.scales >> 16 * r));
-        decoded.offsets[r] = (float)(rows.zeros >> 8 * r & 255) * -zero_unit * decoded.scales[r];
-    }
-    return decoded;
-}
 
 /* Starts fetching STAGE_GROUPS groups of every row of the run. Rows past the last are zeros. */
 DEVICE void stage_input(uint32_t count, uint32_t groups, uint32_t first_group) {
@@ -69,37 +74,80 @@ DEVICE void stage_input(uint32_t count, uint32_t groups, uint32_t first_group) {
     start_copy<uint2>(&stage[group].scales[token], &source(token, group)->scale, token < count);
 }
 
+/* The lane's two eighths of its quad's token. */
+template <class FORMAT> DEVICE uint4 load_eighths(const int8_t (*codes)[GROUP_SIZE]) {
+    const int8_t *row = codes[lane_index() / 4];
+    if (FORMAT::PARTS == 1)
+        return load<uint4>(row + 8 * own_eighth<FORMAT>(0));
+    uint2 first = load<uint2>(row + 8 * own_eighth<FORMAT>(0)),
+          second = load<uint2>(row + 8 * own_eighth<FORMAT>(1));
+    return {first.x, first.y, second.x, second.y};
+}
+
+/* The sums over one part, each plus FLOAT_BIAS. An instruction spans half a tile, so for a quarter half of
+ * the lanes give it zeros. */
+template <class FORMAT>
+DEVICE void multiply_part(const uint32_t (&levels)[2][4], uint4 input, uint32_t part, float (&biased)[4]) {
+    int dots[4] = {FLOAT_BIAS_BITS, FLOAT_BIAS_BITS, FLOAT_BIAS_BITS, FLOAT_BIAS_BITS};
+    if (FORMAT::PARTS == 4 && lane_index() / 2 % 2 != part % 2)
+        input = {};
+    if (2 * part < FORMAT::PARTS)
+        mma_int8(dots, levels[0], input.x, input.y);
+    if (2 * (part + 1) > FORMAT::PARTS)
+        mma_int8(dots, levels[1], input.z, input.w);
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        biased[i] = __uint_as_float(dots[i]);
+}
+
+/* The first part's sums of the lane's two tokens begin as those of the whole group. */
+template <class FORMAT> DEVICE void split_code_sums(uint4 input, float (&code_sums)[FORMAT::PARTS][2]) {
+    const uint32_t ones[2][4] = {{FOUR_ONES, 0, FOUR_ONES, 0}, {FOUR_ONES, 0, FOUR_ONES, 0}};
+    UNROLLED_FOR (int part = 1; part < (int)FORMAT::PARTS; part++) {
+        float biased[4];
+        multiply_part<FORMAT>(ones, input, part, biased);
+        UNROLLED_FOR (int t = 0; t < 2; t++)
+            code_sums[0][t] -= code_sums[part][t] = biased[t] - FLOAT_BIAS;
+    }
+}
+
 /* One group of eight tokens. */
-DEVICE void add_octet(const decoded_rows (&weights)[WARP_BANDS], const int8_t (*codes)[GROUP_SIZE],
+template <class FORMAT>
+DEVICE void add_octet(const decoded_rows<FORMAT> (&weights)[WARP_BANDS], const int8_t (*codes)[GROUP_SIZE],
                       const group_scale *scales, float (&sums)[WARP_BANDS][4]) {
-    uint4 input = load<uint4>(&codes[lane_index() / 4][lane_index() % 4 * 16]);
+    uint4 input = load_eighths<FORMAT>(codes);
     float4 pair = load<float4>(scales + lane_index() % 4 * 2);
-    const group_scale of_token[2] = {{pair.x, pair.y}, {pair.z, pair.w}};
+    float token_scales[2] = {pair.x, pair.z}, code_sums[FORMAT::PARTS][2] = {{pair.y, pair.w}};
+    if (FORMAT::HAS_ZEROS)
+        split_code_sums<FORMAT>(input, code_sums);
     UNROLLED_FOR (int band = 0; band < WARP_BANDS; band++) {
-        int dots[4] = {FLOAT_BIAS_BITS, FLOAT_BIAS_BITS, FLOAT_BIAS_BITS, FLOAT_BIAS_BITS};
-        mma_int8(dots, weights[band].codes[0], input.x, input.y);
-        mma_int8(dots, weights[band].codes[1], input.z, input.w);
-        UNROLLED_FOR (int i = 0; i < 4; i++) {
-            float scale = weights[band].scales[i / 2]; /* of 11 bits, so its product with the bias is exact */
-            float dot = fmaf(__uint_as_float(dots[i]), scale, -FLOAT_BIAS * scale);
-            dot += weights[band].offsets[i / 2] * of_token[i % 2].code_sum;
-            sums[band][i] += dot * of_token[i % 2].scale;
+        float dots[4], biased[4];
+        UNROLLED_FOR (uint32_t part = 0; part < FORMAT::PARTS; part++) {
+            multiply_part<FORMAT>(weights[band].levels, input, part, biased);
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
+                float scale = weights[band].scales[part][i / 2]; /* of 11 bits: times the bias, it is exact */
+                dots[i] = part ? fmaf(biased[i] - FLOAT_BIAS, scale, dots[i])
+                               : fmaf(biased[i], scale, -FLOAT_BIAS * scale);
+                if (FORMAT::HAS_ZEROS)
+                    dots[i] += weights[band].offsets[part][i / 2] * code_sums[part][i % 2];
+            }
         }
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            sums[band][i] += dots[i] * token_scales[i % 2];
     }
 }
 
 typedef float run_sums[OCTETS][WARP_BANDS][4];
 
-template <weight_type TYPE>
+template <class FORMAT>
 DEVICE void add_bands(const matrix &weights, uint32_t count, uint32_t first_band, run_sums &sums) {
-    uint32_t groups = divide_up(weights.columns, GROUP_SIZE), tile_bytes = format_of(TYPE).bytes;
+    uint32_t groups = divide_up(weights.columns, GROUP_SIZE);
     uint32_t last_band = (weights.rows - 1) / TILE_ROWS;
     const uint8_t *tiles[WARP_BANDS];
-    stored_rows stored[WARP_BANDS] = {};
+    stored_rows<FORMAT> stored[WARP_BANDS] = {};
     UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++) {
-        tiles[band] =
-            (const uint8_t *)weights.data + (size_t)min(first_band + band, last_band) * groups * tile_bytes;
-        load_rows(stored[band], TYPE, tiles[band]);
+        tiles[band] = (const uint8_t *)weights.data +
+                      (size_t)min(first_band + band, last_band) * groups * FORMAT::BYTES;
+        stored[band].load(tiles[band]);
     }
     ROLLED_FOR (uint32_t group = 0; group < groups; group++) {
         if (group % STAGE_GROUPS == 0) {
@@ -110,11 +158,11 @@ DEVICE void add_bands(const matrix &weights, uint32_t count, uint32_t first_band
         }
         if (first_band > last_band)
             continue;
-        decoded_rows decoded[WARP_BANDS];
+        decoded_rows<FORMAT> decoded[WARP_BANDS];
         UNROLLED_FOR (int band = 0; band < WARP_BANDS; band++) {
-            decoded[band] = decode_rows(stored[band], TYPE);
-            tiles[band] += group + 1 < groups ? tile_bytes : 0;
-            load_rows(stored[band], TYPE, tiles[band]);
+            decoded[band].decode(stored[band]);
+            tiles[band] += group + 1 < groups ? FORMAT::BYTES : 0;
+            stored[band].load(tiles[band]);
         }
         const auto &input =
             shared_memory<tiles_space>().stages[group / STAGE_GROUPS % 2][group % STAGE_GROUPS];
@@ -180,9 +228,8 @@ DEVICE void run_multiply_tiles(const product &p) {
     uint32_t first_band =
         (blockIdx.x - part.first_block) * (TILES_ROWS / TILE_ROWS) + warp_index() * WARP_BANDS;
     run_sums sums = {};
-    with_constant_type(weights.type, [&](auto type) {
-        add_bands<decltype(type)::TYPE>(weights, run.count, first_band, sums);
-    });
+    with_format(weights.type,
+                [&](auto format) { add_bands<decltype(format)>(weights, run.count, first_band, sums); });
     write_sums(p, part.what, run.count, first_band, sums);
 }
 

@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/product.cuh"
 #include "cuda/kernels/tiles.cuh"
+#include "cuda/kernels/types.h"
 
 /* A lane has four rows. Each half of the warp has all of them, for a group of its own. */
 enum { LANE_ROWS = 4, PANEL_LANES = PANEL_ROWS / LANE_ROWS };
@@ -27,78 +28,100 @@ DEVICE void add_four(float *sums, const float *more) {
 
 /* ---- Quantized weights ---- */
 
-struct lane_weights {
-    uint32_t codes[LANE_ROWS][GROUP_SIZE / 4];
-    float scales[LANE_ROWS], zeros[LANE_ROWS]; /* w = scale * (code + zero) */
-};
+enum { GROUP_WORDS = GROUP_SIZE / 4 };
 
 struct lane_input {
-    uint4 codes[GROUP_SIZE / 16];
-    float2 scale_and_sum;
+    uint32_t codes[GROUP_WORDS];
+    float scale, code_sum;
 };
+
+DEVICE void load_words(const void *from, uint32_t *words) {
+    uint4 four = load_constant<uint4>(from);
+    words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+}
 
 DEVICE lane_input load_input(const quantized_group *group) {
     lane_input input;
-    UNROLLED_FOR (int i = 0; i < GROUP_SIZE / 16; i++)
-        input.codes[i] = load_constant<uint4>(group->codes + 16 * i);
-    input.scale_and_sum = load_constant<float2>(&group->scale);
+    UNROLLED_FOR (int i = 0; i < GROUP_WORDS; i += 4)
+        load_words(group->codes + 4 * i, input.codes + i);
+    float2 scale_and_sum = load_constant<float2>(&group->scale);
+    input.scale = scale_and_sum.x, input.code_sum = scale_and_sum.y;
     return input;
 }
 
-DEVICE lane_weights load_weights(weight_type type, const uint8_t *tile, uint32_t row) {
-    tile_format format = format_of(type);
-    lane_weights w;
-    UNROLLED_FOR (uint32_t eighth = 0; eighth < 8; eighth++) {
-        uint4 a = load_constant<uint4>(tile + row * LANE_BYTES + first_step(type, eighth));
-        uint4 b = has_second_step(type)
-                      ? load_constant<uint4>(tile + row * LANE_BYTES + second_step(type, eighth))
-                      : a;
-        const uint32_t first[LANE_ROWS] = {a.x, a.y, a.z, a.w}, second[LANE_ROWS] = {b.x, b.y, b.z, b.w};
-        UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++) {
-            uint2 codes = decode_lane(type, first[r], second[r], eighth);
-            w.codes[r][2 * eighth] = codes.x, w.codes[r][2 * eighth + 1] = codes.y;
+/* Four rows of a tile. */
+template <class FORMAT> struct lane_weights {
+    static constexpr int PARTS = FORMAT::PARTS, PART_WORDS = GROUP_WORDS / PARTS;
+
+    uint32_t levels[LANE_ROWS][GROUP_WORDS];
+    float scales[PARTS][LANE_ROWS], shifts[PARTS][LANE_ROWS]; /* w = scale * (level + shift) */
+
+    METHOD lane_weights(const uint8_t *tile, uint32_t row) {
+        UNROLLED_FOR (uint32_t eighth = 0; eighth < 8; eighth++) {
+            uint32_t first[LANE_ROWS], second[LANE_ROWS] = {};
+            load_words(tile + row * LANE_BYTES + FORMAT::first_step(eighth), first);
+            if (FORMAT::HAS_SECOND_STEP)
+                load_words(tile + row * LANE_BYTES + FORMAT::second_step(eighth), second);
+            UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++) {
+                uint2 eight = FORMAT::decode(first[r], second[r], eighth);
+                levels[r][2 * eighth] = eight.x, levels[r][2 * eighth + 1] = eight.y;
+            }
+        }
+        UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+            uint2 halves = load_constant<uint2>(tile + FORMAT::scale_offset(part, row));
+            uint32_t zeros =
+                FORMAT::HAS_ZEROS ? load_constant<uint32_t>(tile + FORMAT::zero_offset(part, row)) : 0;
+            UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++) {
+                scales[part][r] = half_to_float((uint16_t)((r < 2 ? halves.x : halves.y) >> r % 2 * 16));
+                shifts[part][r] = FORMAT::shift_of(zeros >> 8 * r);
+            }
         }
     }
-    uint2 scales = load_constant<uint2>(tile + format.scales + row * sizeof(uint16_t));
-    uint32_t zeros = format.has_zeros ? load_constant<uint32_t>(tile + format.zeros + row) : 0;
-    UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++) {
-        w.scales[r] = half_to_float((uint16_t)((r < 2 ? scales.x : scales.y) >> r % 2 * 16));
-        w.zeros[r] = (float)(zeros >> 8 * r & 255) * (-1.0f / (float)format.zero_steps);
-    }
-    return w;
-}
 
-DEVICE float dot_of(const lane_weights &w, int r, const lane_input &input) {
-    int dot = FLOAT_BIAS_BITS;
-    UNROLLED_FOR (int i = 0; i < GROUP_SIZE / 16; i++) {
-        const uint32_t words[4] = {input.codes[i].x, input.codes[i].y, input.codes[i].z, input.codes[i].w};
-        UNROLLED_FOR (int j = 0; j < 4; j++)
-            dot = __dp4a((int)w.codes[r][4 * i + j], (int)words[j], dot);
+    /* The part's sum of level_word(i) times the input's word i. */
+    template <class WORD> static METHOD float part_dot(int part, const lane_input &input, WORD level_word) {
+        int dot = FLOAT_BIAS_BITS;
+        UNROLLED_FOR (int i = part * PART_WORDS; i < (part + 1) * PART_WORDS; i++)
+            dot = __dp4a((int)level_word(i), (int)input.codes[i], dot);
+        return __uint_as_float(dot) - FLOAT_BIAS;
     }
-    return fmaf(w.zeros[r], input.scale_and_sum.y, __uint_as_float(dot) - FLOAT_BIAS) * w.scales[r];
-}
+
+    /* Without the input's scale. */
+    METHOD void multiply(const lane_input &input, float (&dots)[LANE_ROWS]) const {
+        float rest = input.code_sum;
+        UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+            bool is_summed = FORMAT::HAS_ZEROS && part + 1 < PARTS;
+            float code_sum = is_summed ? part_dot(part, input, [](int) { return FOUR_ONES; }) : rest;
+            rest -= code_sum;
+            UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++) {
+                float dot = part_dot(part, input, [&](int i) { return levels[r][i]; });
+                dot = FORMAT::HAS_ZEROS ? fmaf(shifts[part][r], code_sum, dot) : dot;
+                dots[r] = part ? fmaf(dot, scales[part][r], dots[r]) : dot * scales[part][r];
+            }
+        }
+    }
+};
 
 /* A band or a group past the last is the last again, and counts for nothing. */
-template <weight_type TYPE> DEVICE void add_tiles(const product &p, const panel &own, uint32_t split) {
+template <class FORMAT> DEVICE void add_tiles(const product &p, const panel &own, uint32_t split) {
     const panel_space &space = shared_memory<panel_space>();
     uint32_t groups = divide_up(own.weights.columns, GROUP_SIZE),
              row = lane_index() % PANEL_LANES * LANE_ROWS;
     size_t band = min(own.first_row + row, own.weights.rows - 1) / TILE_ROWS;
-    const uint8_t *tiles = (const uint8_t *)own.weights.data + band * groups * format_of(TYPE).bytes;
+    const uint8_t *tiles = (const uint8_t *)own.weights.data + band * groups * FORMAT::BYTES;
     ROLLED_FOR (uint32_t first = split * WARP_GROUPS; first < groups; first += p.splits * WARP_GROUPS) {
         uint32_t wanted = first + lane_index() / PANEL_LANES, group = min(wanted, groups - 1);
         const quantized_group *inputs = p.input.quantized + group;
         lane_input input = load_input(inputs + space.inputs[0] * groups);
-        lane_weights w = load_weights(TYPE, tiles + group * format_of(TYPE).bytes, row % TILE_ROWS);
+        lane_weights<FORMAT> weights(tiles + group * FORMAT::BYTES, row % TILE_ROWS);
         float *sums = sums_of(p, warp_index(), 0) + row;
         ROLLED_FOR (uint32_t token = 0; token < space.count; token++, sums += PANEL_ROWS) {
-            float dots[LANE_ROWS], scale = wanted < groups ? input.scale_and_sum.x : 0;
-            UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++)
-                dots[r] = dot_of(w, r, input) * scale;
+            float dots[LANE_ROWS], scale = wanted < groups ? input.scale : 0;
+            weights.multiply(input, dots);
             if (token + 1 < space.count)
                 input = load_input(inputs + space.inputs[token + 1] * groups);
             UNROLLED_FOR (int r = 0; r < LANE_ROWS; r++)
-                dots[r] = lanes_sum<PANEL_LANES>(dots[r]);
+                dots[r] = lanes_sum<PANEL_LANES>(dots[r] * scale);
             if (lane_index() < PANEL_LANES)
                 add_four(sums, dots);
         }
@@ -141,8 +164,10 @@ DEVICE panel panel_of(const product_part &part, uint32_t number) {
     return {part.what.weights, first, min(part.what.weights.rows - first, part.panel_rows)};
 }
 
-/* Once the space lists the tokens, sums panel_at(0), panel_at(1) and so on. */
-template <class PANEL_AT> DEVICE void sum_panels(const product &p, PANEL_AT panel_at) {
+/* Once the space lists the tokens, sums panel_at(0), panel_at(1) and so on. Tiles take code for each type, so
+ * a kernel that meets only floats leaves it out. */
+template <bool READS_TILES = true, class PANEL_AT>
+DEVICE void sum_panels(const product &p, PANEL_AT panel_at) {
     /* The usual case spares the division. A block may have more warps than its panels take. */
     uint32_t index = p.panels == 1 && warp_index() < p.splits ? 0 : warp_index() / p.splits;
     if (index < p.panels) {
@@ -151,11 +176,10 @@ template <class PANEL_AT> DEVICE void sum_panels(const product &p, PANEL_AT pane
         ROLLED_FOR (uint32_t token = 0; token < shared_memory<panel_space>().count; token++)
             if (lane_index() < PANEL_LANES)
                 store(sums_of(p, warp_index(), token) + lane_index() * LANE_ROWS, float4{});
-        if (format_of(own.weights.type).bits)
-            with_constant_type(own.weights.type,
-                               [&](auto type) { add_tiles<decltype(type)::TYPE>(p, own, split); });
-        else
+        if (!READS_TILES || KERNEL_FLOAT_TYPES >> own.weights.type & 1)
             add_floats(p, own, split);
+        else
+            with_format(own.weights.type, [&](auto format) { add_tiles<decltype(format)>(p, own, split); });
     }
     __syncthreads();
 }
@@ -195,12 +219,13 @@ DEVICE void prefetch_panel(const float *vector, uint32_t first_row, uint32_t row
 }
 
 /* Multiplies the part's panels from `first` on, and writes their outputs. */
+template <bool READS_TILES = true>
 DEVICE void multiply_panels(const product &p, const product_part &part, uint32_t first) {
     const panel_space &space = shared_memory<panel_space>();
     prefetch_panel(part.what.bias, first * part.panel_rows, part.what.weights.rows);
     prefetch_panel(part.first_block == 0 ? p.next.norm : nullptr, first * part.panel_rows,
                    part.what.weights.rows);
-    sum_panels(p, [&](uint32_t index) { return panel_of(part, first + index); });
+    sum_panels<READS_TILES>(p, [&](uint32_t index) { return panel_of(part, first + index); });
     each_group(space.count * p.panels, [&](uint32_t item, bool exists) {
         uint32_t token = item / p.panels, index = item % p.panels;
         panel own = panel_of(part, first + index);

@@ -84,9 +84,9 @@ bool plan_project_and_cache(step_plan *plan, const project_step *project, const 
 }
 
 bool plan_project_and_route(step_plan *plan, const project_step *project, const route_step *step) {
-    if (!is_decoding(plan))
-        return false;
     routing_product r = {product_of_projection(plan, project), *step, 0};
+    if (!is_decoding(plan) || has_quantized_part(&r.scores))
+        return false;
     r.scores.panels = 1;
     plan_quantize(plan, &r.scores, plan->tokens, 0);
     r.blocks = (uint32_t)number_blocks(plan, &r.scores, false);

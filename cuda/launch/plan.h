@@ -55,6 +55,7 @@ static inline size_t route_space_bytes(const route_step *step) {
 product product_of(const step_plan *plan, input_rows input);
 void product_add(product *p, projection_part what);
 product product_of_projection(const step_plan *plan, const project_step *step);
+bool has_quantized_part(const product *p);
 /* Gives the product a quantized input of so many rows, unless it has one or needs none. */
 void plan_quantize(step_plan *plan, product *p, uint64_t rows, uint32_t group_count);
 /* The plan's handoff as a kernel of its own, where it cannot be part of the last. */

@@ -28,7 +28,7 @@ static uint64_t longest_run(const product *p, uint32_t slots_per_token) {
     return min_u64((uint64_t)p->tokens * (p->groups ? slots_per_token : 1), RUN_TOKENS);
 }
 
-static bool has_quantized_part(const product *p) {
+bool has_quantized_part(const product *p) {
     for (uint32_t i = 0; i < p->part_count; i++)
         if (weight_is_quantized(p->parts[i].what.weights.type))
             return true;

@@ -137,13 +137,11 @@ static void expect_refusal(const char *words) {
 /* The checks of the steps pass over a type that the back end does not claim. */
 static void the_back_end_keeps_its_types(void **state) {
     (void)state;
-    static const weight_type KEPT[] = {WEIGHT_F32, WEIGHT_BF16, WEIGHT_Q8, WEIGHT_Q6, WEIGHT_Q4, WEIGHT_Q2};
     loaded_backend backend;
     sluice_error error;
     assert_ok(__real_backend_load(&backend, &error), &error);
-    for (size_t i = 0; i < COUNT_OF(KEPT); i++)
-        assert_true(backend_has_weight_type(backend.table, KEPT[i]));
-    assert_true(backend_has_kv_type(backend.table, KV_F16) && backend_has_kv_type(backend.table, KV_F32));
+    assert_int_equal(backend.table->weight_types, (1U << WEIGHT_TYPES) - 1);
+    assert_int_equal(backend.table->kv_types, (1U << KV_TYPES) - 1);
     backend_unload(&backend);
 }
 

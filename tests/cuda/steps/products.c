@@ -14,19 +14,29 @@ weight_type later_type(weight_type type, uint32_t distance) {
     return type;
 }
 
+/* From its lowest level to its highest. */
+static float span_of(weight_type type) {
+    const int8_t *table = weight_levels(type);
+    int lowest = 0, highest = table ? 0 : 1 << WEIGHT_FORMATS[type].bits;
+    for (size_t i = 0; table && i < TABLE_LEVELS; i++) {
+        lowest = table[i] < lowest ? table[i] : lowest;
+        highest = table[i] > highest ? table[i] : highest;
+    }
+    return (float)(highest - lowest);
+}
+
 static void fill_tiles(uint8_t *bytes, size_t size, weight_type type, float spread) {
     const weight_format *format = &WEIGHT_FORMATS[type];
-    size_t tile_bytes = format->block_bytes, scales = format->scales_offset;
-    uint32_t levels = 1u << format->bits;
+    float span = span_of(type);
     for (size_t i = 0; i < size; i++) {
         bytes[i] = (uint8_t)random_u64(&rig.random);
-        bytes[i] += !format->zero_steps && bytes[i] == 0x80;
+        bytes[i] += format->bits == 8 && bytes[i] == 0x80;
     }
-    for (uint8_t *tile = bytes; tile < bytes + size; tile += tile_bytes)
-        for (size_t row = 0; row < TILE_ROWS; row++) {
-            ((uint16_t *)(tile + scales))[row] = f32_to_f16(random_float(spread) * 2 / (float)levels);
+    for (uint8_t *tile = bytes; tile < bytes + size; tile += format->block_bytes)
+        for (size_t i = 0; i < (size_t)format->parts * TILE_ROWS; i++) {
+            ((uint16_t *)(tile + format->scales_offset))[i] = f32_to_f16(random_float(spread) * 2 / span);
             if (format->zero_steps)
-                tile[format->zeros_offset + row] %= levels * format->zero_steps;
+                tile[format->zeros_offset + i] %= format->zero_steps << format->bits;
         }
 }
 
