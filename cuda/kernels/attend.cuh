@@ -2,8 +2,8 @@
 #ifndef CUDA_KERNELS_ATTEND_CUH
 #define CUDA_KERNELS_ATTEND_CUH
 
-#include "cuda/kernels/cache.cuh"
 #include "cuda/kernels/eights.cuh"
+#include "cuda/kernels/kv_rows.cuh"
 
 /* Places in the cache or, for a token with a selection, in that. */
 struct range {

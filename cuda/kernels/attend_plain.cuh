@@ -1,4 +1,4 @@
-/* Attention in f32, for any size and either type of cache. A thread has a position while scoring, and a
+/* Attention in f32, for any size and any type of cache. A thread has a position while scoring, and a
  * dimension while mixing. */
 #ifndef CUDA_KERNELS_ATTEND_PLAIN_CUH
 #define CUDA_KERNELS_ATTEND_PLAIN_CUH

@@ -1,5 +1,6 @@
-/* Attention over an f16 cache on tensor cores, a tile of positions at a time, with a running softmax. Queries
- * and weights are rounded to f16, and sums are f32. Heads may be narrower than the kernel's, in steps of 8.
+/* Attention over an f16 or q8 cache on tensor cores, a tile of positions at a time, with a running softmax.
+ * Queries, weights and the numbers that q8 stands for are rounded to f16, and sums are f32. Heads may be
+ * narrower than the kernel's, in steps of 8.
  *
  * A lane has rows `quad` and `quad` + 8 of its warp's 16, and of every 8 columns the two at 2 * place. */
 #ifndef CUDA_KERNELS_ATTEND_TILES_CUH
@@ -61,31 +62,50 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
         }
     }
 
-    /* A key past the end may be anything, as its score is replaced. */
-    METHOD void stage_keys(uint32_t tile) const {
+    /* Calls stage(its place in the tile, the first key, the dimension, whether that exists) for this thread's
+     * runs of eight keys. A key past the end may be anything, as its score is replaced. */
+    template <int UNROLLING, class STAGE> METHOD void each_key_run(uint32_t tile, STAGE stage) const {
         uint32_t dim = a.step.key_dim, eight = threadIdx.x % (POSITIONS / 8) * 8;
-        const uint8_t *first = cached_key(share.cache, blockIdx.y, dim, tile + eight).first;
-        UNROLLED_FOR (uint32_t i = 0; i < KEY_DIM; i += ATTEND_THREADS / (POSITIONS / 8)) {
+        cached_row key = cached_key(share.cache, blockIdx.y, dim, tile + eight);
+        UNROLLED_BY(UNROLLING)
+        for (uint32_t i = 0; i < KEY_DIM; i += ATTEND_THREADS / (POSITIONS / 8)) {
             uint32_t d = i + threadIdx.x / (POSITIONS / 8);
-            start_copy<uint4>(&keys()[d][eight],
-                              first + (d < dim ? d : 0) * CACHE_KEY_BLOCK * sizeof(uint16_t), d < dim);
+            stage(&keys()[d][eight], key, d < dim ? d : 0, d < dim);
         }
     }
 
-    /* A value past the end must be zeros, as even a weight of 0 would keep a NaN. Eight lanes copy a row. */
-    METHOD void stage_values(uint32_t tile) const {
+    /* Likewise for runs of eight dimensions, with eight lanes to a value. One past the end must be zeros, as
+     * even a weight of 0 would keep a NaN. */
+    template <int UNROLLING, class STAGE> METHOD void each_value_run(uint32_t tile, STAGE stage) const {
         uint32_t dim = a.step.key_dim;
-        UNROLLED_FOR (uint32_t i = 0; i < POSITIONS; i += ATTEND_THREADS / 8) {
+        UNROLLED_BY(UNROLLING)
+        for (uint32_t i = 0; i < POSITIONS; i += ATTEND_THREADS / 8) {
             uint32_t row = i + threadIdx.x / 8;
             bool wanted = share.places.has(tile + row);
             uint32_t position = !wanted ? tile : LATENT ? share.position_at(tile + row) : tile + row;
-            const uint8_t *first = cached_value(share.cache, blockIdx.y, dim, position).first;
+            cached_row value = cached_value(share.cache, blockIdx.y, dim, position);
             UNROLLED_FOR (uint32_t j = 0; j < KEY_DIM; j += 64) {
                 uint32_t d = j + threadIdx.x % 8 * 8;
-                start_copy<uint4>(&values()[row][d], first + (d < dim ? d : 0) * sizeof(uint16_t),
-                                  wanted && d < dim);
+                stage(&values()[row][d], value, d < dim ? d : 0, wanted && d < dim);
             }
         }
+    }
+
+    static METHOD void copy_run(uint16_t *to, const cached_row &row, uint32_t d, bool wanted) {
+        start_copy<uint4>(to, row.element<uint16_t>(d), wanted);
+    }
+
+    /* f16 is copied without a stop. q8 passes through registers, of which only a few are free. */
+    METHOD void stage_keys(uint32_t tile) const {
+        if (share.cache.type == KV_F16)
+            return each_key_run<KEY_DIM>(tile, [](auto... run) { copy_run(run...); });
+        each_key_run<SHARERS>(tile, [](uint16_t *to, auto... run) { store(to, widen_across_keys(run...)); });
+    }
+
+    METHOD void stage_values(uint32_t tile) const {
+        if (share.cache.type == KV_F16)
+            return each_value_run<POSITIONS>(tile, [](auto... run) { copy_run(run...); });
+        each_value_run<1>(tile, [](uint16_t *to, auto... run) { store(to, widen_along_value(run...)); });
     }
 
     METHOD void score() {
@@ -179,10 +199,10 @@ template <int KEY_DIM, int VALUE_DIM, int ROWS, bool LATENT> struct tile_attenti
 
     /* A tile's keys lie together in their page, and so do its values. */
     METHOD void prefetch_tile(uint32_t tile) const {
-        const uint8_t *keys = cached_key(share.cache, blockIdx.y, a.step.key_dim, tile).first;
-        const uint8_t *values = cached_value(share.cache, blockIdx.y, a.step.key_dim, tile).first;
+        const uint8_t *keys = cached_key(share.cache, blockIdx.y, a.step.key_dim, tile).rows;
+        const uint8_t *values = cached_value(share.cache, blockIdx.y, a.step.key_dim, tile).rows;
         ROLLED_FOR (uint32_t byte = threadIdx.x * SECTOR_BYTES;
-                    byte < POSITIONS * a.step.key_dim * sizeof(uint16_t);
+                    byte < POSITIONS * row_bytes(share.cache.type, a.step.key_dim);
                     byte += ATTEND_THREADS * SECTOR_BYTES) {
             prefetch(values + byte);
             if (!LATENT)

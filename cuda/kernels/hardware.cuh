@@ -76,6 +76,17 @@ DEVICE uint16_t float_to_half(float value) {
     return half;
 }
 
+/* These two take words as pairs of f16. */
+DEVICE uint32_t subtract_halves(uint32_t a, uint32_t b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 /* c[16 x 8] += a[16 x 32] b[32 x 8]. A word is the four steps of the sum from 4 * place on, and 16 further on
  * in a[2], a[3] and b1. The row is `quad` in a[0], a[2], c[0] and c[1], and 8 more in the rest. The column is
  * `quad` in b, 2 * place in c[0] and c[2], and the next in c[1] and c[3]. */

@@ -85,12 +85,20 @@ DEVICE bool halves_agree() {
            half_to_float((uint16_t)(0x8000 + lane)) == (float)lane * -0x1p-24f;
 }
 
+DEVICE bool pairs_agree() {
+    auto own = [](uint32_t step) { return (float)sample(lane_index(), step); };
+    uint32_t a = two_samples(lane_index(), 0), b = two_samples(lane_index(), 2);
+    return subtract_halves(a, b) == pack_halves(own(0) - own(2), own(1) - own(3)) &&
+           multiply_halves(a, b) == pack_halves(own(0) * own(2), own(1) * own(3));
+}
+
 DEVICE void run_probe(const probing &p) {
     probe_space &space = shared_memory<probe_space>();
     bool agree = products_agree();
     agree &= matrix_loads_agree(space);
     agree &= copies_agree(space);
     agree &= halves_agree();
+    agree &= pairs_agree();
     uint32_t votes = __ballot_sync(ALL_LANES, agree);
     if (lane_index() == 0)
         *p.verdict = votes == ALL_LANES ? p.passed : 0;

@@ -1,8 +1,8 @@
-/* Dot products of queries and cached keys in full precision, for any size and either type of cache. */
+/* Dot products of queries and cached keys in full precision, for any size and any type of cache. */
 #ifndef CUDA_KERNELS_SCORE_CUH
 #define CUDA_KERNELS_SCORE_CUH
 
-#include "cuda/kernels/cache.cuh"
+#include "cuda/kernels/kv_rows.cuh"
 
 /* Each thread of the block scores its own key against the same ROWS queries. query_of gives NULL for zeros.
  */

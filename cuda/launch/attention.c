@@ -28,7 +28,7 @@ _Static_assert(sizeof(plain_space) + sizeof(float) * PLAIN_ROWS * MAX_HEAD_DIM <
                "the widest heads fit a block");
 
 static attention_kernel kernel_for(const attend_step *step, bool by_token) {
-    bool tiled = step->cache.type == KV_F16 && step->key_dim % 8 == 0;
+    bool tiled = (step->cache.type == KV_F16 || step->cache.type == KV_Q8) && step->key_dim % 8 == 0;
     if (tiled && step->latent && step->key_dim <= LATENT_KEY_DIM && step->value_dim <= LATENT_VALUE_DIM)
         return LATENT;
     tiled &= !step->latent && !step->top_k && step->key_dim == step->value_dim;

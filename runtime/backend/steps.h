@@ -157,10 +157,10 @@ typedef struct {
 
 /* ---- Mixers ---- */
 
-/* Normalizes, rotates and scales the queries in place, and caches the keys and values. */
+/* Normalizes and rotates the queries and keys in place, scales the queries, and caches the keys and values.
+ */
 typedef struct {
-    float *queries, *keys; /* [tokens, heads or kv_heads, head_dim]; the keys may be overwritten */
-    const float *values;
+    float *queries, *keys, *values; /* [tokens, heads or kv_heads, head_dim] */
     attention_desc shape;
     const float *query_norm, *key_norm;
     float norm_eps;
@@ -169,12 +169,12 @@ typedef struct {
     cache_view cache;
 } cache_heads_step;
 
-/* Normalizes, rotates and caches each compressed row. Scales and rotates the last rope.dims of each query
- * head into the last rope.dims of that head's row of `absorbed`. */
+/* Normalizes and rotates each compressed row in place, and caches it. Scales and rotates the last rope.dims
+ * of each query head into the last rope.dims of that head's row of `absorbed`. */
 typedef struct {
-    const float *compressed; /* [tokens, kv_rank + rope.dims] */
-    const float *queries;    /* [tokens, heads, qk_nope_dim + rope.dims] */
-    float *absorbed;         /* [tokens, heads, kv_rank + rope.dims] */
+    float *compressed;    /* [tokens, kv_rank + rope.dims] */
+    const float *queries; /* [tokens, heads, qk_nope_dim + rope.dims] */
+    float *absorbed;      /* [tokens, heads, kv_rank + rope.dims] */
     latent_desc shape;
     const float *norm;
     rope_view rope;
@@ -182,9 +182,9 @@ typedef struct {
     cache_view cache;
 } cache_latents_step;
 
-/* Caches the indexer's keys, and selects for every token at or past position top_k. */
+/* Finishes the indexer's keys in place and caches them. Selects for every token at or past position top_k. */
 typedef struct {
-    float *queries, *keys;     /* [tokens, heads or 1, head_dim], as projected; may be overwritten */
+    float *queries, *keys; /* [tokens, heads or 1, head_dim], as projected; the queries may be overwritten */
     const float *head_weights; /* [tokens, heads] */
     indexer_desc shape;
     const float *norm, *norm_bias;

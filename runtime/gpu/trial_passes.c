@@ -91,23 +91,29 @@ static uint64_t run_of(const trial_rig *rig, uint64_t position) {
     return position * CACHE_RUNS / rig->what.position;
 }
 
+/* Of one head, in the cache's type. */
+static void invent_row(const trial_rig *rig, uint64_t seed, uint64_t purpose, uint32_t position,
+                       uint64_t head, uint64_t dim, void *row) {
+    float values[2 * MAX_HEAD_DIM]; /* a latent row has a rotated part too */
+    for (uint64_t d = 0; d < dim; d++)
+        values[d] = invent(seed, purpose, run_of(rig, position), head * dim + d);
+    rig->cpu.kernels.store_kv[rig->program->layout.type](values, dim, row);
+}
+
 static void invent_position(const trial_rig *rig, const kv_sequence *kv, uint32_t position, uint64_t seed) {
     const layer_desc *layer = &rig->program->desc->layers[rig->what.layer];
     kv_type type = rig->program->layout.type;
     uint64_t heads = layer->mixer == MIXER_ATTENTION ? layer->attention.kv_heads : 1;
-    uint64_t run = run_of(rig, position), place = position % KV_PAGE;
+    uint64_t key_dim = cached_key_width(layer) / heads, value_dim = cached_value_width(layer) / heads;
     uint8_t *keys = kv_keys(kv, rig->what.layer, position),
             *values = kv_values(kv, rig->what.layer, position);
-    for (uint64_t column = 0, dim = cached_key_width(layer) / heads; column < heads * dim; column++) {
-        uint64_t block = (column / dim * KV_PAGE + place) / KEY_BLOCK;
-        uint64_t index = (block * dim + column % dim) * KEY_BLOCK + place % KEY_BLOCK;
-        rig->cpu.kernels.store_kv[type](&(float){invent(seed, FOR_KEYS, run, column)}, 1,
-                                        keys + kv_bytes(type, index));
-    }
-    for (uint64_t column = 0, dim = cached_value_width(layer) / heads; column < heads * dim; column++) {
-        uint64_t index = (column / dim * KV_PAGE + place) * dim + column % dim;
-        rig->cpu.kernels.store_kv[type](&(float){invent(seed, FOR_VALUES, run, column)}, 1,
-                                        values + kv_bytes(type, index));
+    for (uint64_t head = 0; head < heads; head++) {
+        float key[MAX_HEAD_DIM];
+        invent_row(rig, seed, FOR_KEYS, position, head, key_dim, key);
+        place_key(type, key, (uint32_t)key_dim, keys + head * KV_PAGE * kv_bytes(type, key_dim),
+                  position % KV_PAGE);
+        invent_row(rig, seed, FOR_VALUES, position, head, value_dim,
+                   values + (head * KV_PAGE + position % KV_PAGE) * kv_bytes(type, value_dim));
     }
 }
 

@@ -1,4 +1,4 @@
-"""The long references on a GPU, and which attention kernels they reach. Only an f16 cache uses the tensor cores."""
+"""The long references on a GPU, and which attention kernels they reach. An f32 cache uses no tensor cores."""
 
 import numpy as np
 import pytest
@@ -60,3 +60,21 @@ def test_latent_attention_on_tensor_cores(run):
     logits, kernels = run("glm4_moe_lite", *PREFILL)
     assert np.quantile(long_references.relative_errors("glm4_moe_lite", logits), 0.99) <= F16_TOLERANCE
     assert kernels == {"attend_latent"}
+
+
+@pytest.mark.parametrize(
+    ("case", "path", "kernel"),
+    [
+        ("heads_128", (300, 200), "attend_many_128"),
+        ("heads_256", (40, 1), "attend_few_256"),
+        ("glm_moe_dsa", (300, 200), "attend_latent"),
+        ("gpt_oss", (300, 200), "attend_plain"),
+    ],
+    ids=str,
+)
+def test_a_q8_cache_against_the_cpus(gpu, run, tmp_path, case, path, kernel):
+    logits, kernels = run(case, *path, "--kv", "q8")
+    model, ids = long_references.f32_container(gpu, case, tmp_path), long_references.ids(case)[: len(logits)]
+    on_cpu = models.logits(gpu, model, ids, "--gpu", "off", "--kv", "q8")
+    assert models.median_error(logits, on_cpu) <= F16_TOLERANCE
+    assert kernel in kernels

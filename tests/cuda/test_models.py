@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from support import models
+from support import models, slab_reader
 
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
 ON_GPU = ("--gpu", "0", "--threads", 1, "--ctx", 256, "--no-heat")
@@ -58,11 +58,15 @@ def test_q4_with_hardly_any_room_for_experts(gpu, family):
     check_against_cpu(gpu, model, 0.03, *tight(gpu, model))
 
 
-@pytest.mark.parametrize(
-    ("weights", "tolerance"), [("f32", 0.005), ("bf16", 0.005), ("q8", 0.03), ("q6", 0.03), ("q4", 0.03), ("q2", 0.03)]
-)
-def test_every_weight_type(gpu, weights, tolerance):
-    check_against_cpu(gpu, models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights), tolerance)
+@pytest.mark.parametrize("weights", slab_reader.TYPES)
+def test_every_weight_type(gpu, weights):
+    model = models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights)
+    check_against_cpu(gpu, model, 0.03 if weights in slab_reader.TILE_BYTES else 0.005)
+
+
+def test_experts_whose_down_has_another_type(gpu):
+    model = models.container(gpu, "qwen3_moe", "--experts", "q2.5")
+    check_against_cpu(gpu, model, 0.03, *tight(gpu, model))
 
 
 @pytest.mark.parametrize(("family", "rotation"), [("qwen3_moe", "off"), ("deepseek_v3", "on")])

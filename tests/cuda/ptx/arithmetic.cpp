@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <cfloat>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -268,12 +269,28 @@ template <class... INTEGERS> void define_integer_conversions(instruction_set &se
     (define_casts<INTEGERS, float, double>(set, "cvt.rn"), ...);
 }
 
+uint16_t to_half(float a) {
+    return a != a ? 0x7fff : f32_to_f16(a);
+}
+
+/* f32 has so many more bits than f16 that rounding twice changes no sum or product. */
+template <class OPERATION> definition on_pairs_of_halves() {
+    return each([](uint32_t a, uint32_t b) {
+        auto half = [&](uint32_t shift) {
+            return uint32_t(to_half(OPERATION()(f16_to_f32(a >> shift), f16_to_f32(b >> shift)))) << shift;
+        };
+        return half(0) | half(16);
+    });
+}
+
 void define_conversions(instruction_set &set) {
     define_integer_conversions<uint8_t, int8_t, uint16_t, int16_t, uint32_t, int32_t, uint64_t, int64_t>(set);
     define_casts<float, double>(set, "cvt");
     define_casts<double, float>(set, "cvt.rn");
     set["cvt.f32.f16"] = each([](uint16_t a) { return f16_to_f32(a); });
-    set["cvt.rn.f16.f32"] = each([](float a) { return uint16_t(a != a ? 0x7fff : f32_to_f16(a)); });
+    set["cvt.rn.f16.f32"] = each([](float a) { return to_half(a); });
+    set["sub.rn.f16x2"] = on_pairs_of_halves<std::minus<float>>();
+    set["mul.rn.f16x2"] = on_pairs_of_halves<std::multiplies<float>>();
     set["cvt.sat.f32.f32"] = each([](float a) { return a > 1 ? 1 : a > 0 ? a : 0; });
     set["cvt.rni.f32.f32"] = each([](float a) { return std::rint(a); });
     set["cvt.rzi.f32.f32"] = each([](float a) { return std::trunc(a); });

@@ -25,8 +25,8 @@ static float *widened(const test_cache *cache, uint32_t positions, bool keys) {
     float *rows = temporary((size_t)cache->heads * positions * dim, sizeof *rows);
     for (uint32_t row = 0; row < cache->heads * positions; row++)
         for (uint32_t d = 0; d < dim; d++)
-            rows[row * dim + d] = cached(
-                cache, BEFORE((keys ? key_place : value_place)(cache, row / positions, row % positions, d)));
+            rows[row * dim + d] =
+                (keys ? cached_key : cached_value)(cache, rig.before, row / positions, row % positions, d);
     return rows;
 }
 
@@ -50,7 +50,7 @@ static void expect_head(const attend_step *s, size_t row, uint32_t position, con
         }
     }
     double tolerance =
-        128 * FLT_EPSILON + (s->cache.type == KV_F16 ? 0x1p-11 : 0); /* tensor cores round weights to f16 */
+        128 * FLT_EPSILON + (s->cache.type == KV_F32 ? 0 : 0x1p-11); /* tensor cores round weights to f16 */
     for (size_t d = 0, i = row * s->value_dim; d < s->value_dim; d++, i++) {
         double factor = (s->gates ? sigmoid(BEFORE(s->gates)[i]) : 1) / sum;
         expect_float(s->outputs + i, mixes[d] * factor, (tolerance * sizes[d] / sum + FLT_EPSILON));
@@ -96,20 +96,18 @@ static void check_attention(attention_case c) {
     end_case();
 }
 
-/* f16 has a kernel for each size, so it takes a turn for each. Every other type then takes one. */
-static kv_type type_of_turn(size_t turn, size_t sizes) {
-    return turn < sizes ? KV_F16 : (kv_type)(KV_F16 + 1 + turn - sizes);
-}
-
 void test_attention(void **state) {
     (void)state;
-    static const uint32_t DIMS[] = {5, 24, 64, 128, 136, 256, 300};
-    for (size_t i = 0; i < COUNT_OF(DIMS) + KV_TYPES - 1; i++) {
-        kv_type type = type_of_turn(i, COUNT_OF(DIMS));
-        if (!backend_has_kv_type(rig.backend.table, type))
-            continue;
+    /* f16 and q8 have a kernel for each size, and the plain one serves the rest. */
+    static const struct {
+        kv_type type;
+        uint32_t dim;
+    } TURNS[] = {{KV_F16, 5},   {KV_F16, 24}, {KV_F16, 64}, {KV_F16, 128}, {KV_F16, 136}, {KV_F16, 256},
+                 {KV_F16, 300}, {KV_F32, 64}, {KV_Q8, 37},  {KV_Q8, 40},   {KV_Q8, 128},  {KV_Q8, 200}};
+    for (size_t i = 0; i < COUNT_OF(TURNS); i++) {
+        kv_type type = TURNS[i].type;
+        uint32_t dim = TURNS[i].dim;
         bool extras = i % 2;
-        uint32_t dim = type == KV_F16 ? DIMS[i] : 64;
         check_attention((attention_case){1, 0, 2, 2, dim, .type = type, .sinks_and_gates = extras});
         check_attention((attention_case){1, 530, 6, 2, dim, .type = type, .sinks_and_gates = !extras});
         check_attention((attention_case){1, 300, 20, 1, dim, .window = 77, .type = type, .poisoned = true});
@@ -131,12 +129,15 @@ void test_attention(void **state) {
 
 void test_latent_attention(void **state) {
     (void)state;
-    static const uint32_t DIMS[][2] = {{19, 13}, {40, 30}, {576, 512}, {2 * MAX_HEAD_DIM, MAX_HEAD_DIM}};
-    for (size_t i = 0; i < COUNT_OF(DIMS) + KV_TYPES - 1; i++) {
-        kv_type type = type_of_turn(i, COUNT_OF(DIMS));
-        if (!backend_has_kv_type(rig.backend.table, type))
-            continue;
-        uint32_t key_dim = DIMS[i % COUNT_OF(DIMS)][0], value_dim = DIMS[i % COUNT_OF(DIMS)][1];
+    static const struct {
+        kv_type type;
+        uint32_t key_dim, value_dim;
+    } TURNS[] = {
+        {KV_F16, 19, 13}, {KV_F16, 40, 30}, {KV_F16, 576, 512}, {KV_F16, 2 * MAX_HEAD_DIM, MAX_HEAD_DIM},
+        {KV_F32, 19, 13}, {KV_Q8, 51, 45},  {KV_Q8, 552, 500}};
+    for (size_t i = 0; i < COUNT_OF(TURNS); i++) {
+        kv_type type = TURNS[i].type;
+        uint32_t key_dim = TURNS[i].key_dim, value_dim = TURNS[i].value_dim;
         check_attention((attention_case){1, 290, 5, 1, key_dim, .value_dim = value_dim, .type = type});
         check_attention((attention_case){4, 254, 18, 1, key_dim, .value_dim = value_dim, .top_k = 256,
                                          .type = type, .by_row = true});

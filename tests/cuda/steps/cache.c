@@ -6,46 +6,75 @@
 /* For values of a few units that pass through a norm and a rotation. */
 static const double TOLERANCE = 64 * FLT_EPSILON;
 
-static size_t element_bytes(const test_cache *cache) {
-    return kv_bytes(cache->view.type, 1);
+/* Where in the arena a row starts, or the block of keys that starts with it. */
+static size_t row_offset(const test_cache *cache, uint64_t start, uint32_t dim, uint32_t head,
+                         uint32_t position) {
+    const uint8_t *page = BEFORE(cache->view.pages)[position / KV_PAGE];
+    return (size_t)(page - rig.arena) + start +
+           (head * KV_PAGE + position % KV_PAGE) * kv_bytes(cache->view.type, dim);
 }
 
-static const uint8_t *page_of(const test_cache *cache, uint32_t position) {
-    return BEFORE(cache->view.pages)[position / KV_PAGE];
+static size_t key_block_offset(const test_cache *cache, uint32_t head, uint32_t position) {
+    return row_offset(cache, cache->view.keys, cache->key_dim, head, position - position % KEY_BLOCK);
 }
 
-const uint8_t *key_place(const test_cache *cache, uint32_t head, uint32_t position, uint32_t d) {
-    size_t block = head * (KV_PAGE / KEY_BLOCK) + position % KV_PAGE / KEY_BLOCK;
-    size_t element = (block * cache->key_dim + d) * KEY_BLOCK + position % KEY_BLOCK;
-    return page_of(cache, position) + cache->view.keys + element * element_bytes(cache);
+static size_t value_offset(const test_cache *cache, uint32_t head, uint32_t position) {
+    return row_offset(cache, cache->view.values, cache->value_dim, head, position);
 }
 
-const uint8_t *value_place(const test_cache *cache, uint32_t head, uint32_t position, uint32_t d) {
-    size_t element = ((size_t)head * KV_PAGE + position % KV_PAGE) * cache->value_dim + d;
-    return page_of(cache, position) + cache->view.values + element * element_bytes(cache);
+float cached_key(const test_cache *cache, const uint8_t *copy, uint32_t head, uint32_t position, uint32_t d) {
+    return kv_read_key(cache->view.type, copy + key_block_offset(cache, head, position), d,
+                       position % KEY_BLOCK);
 }
 
-static void store_random(const test_cache *cache, const uint8_t *place) {
-    rig.plain.store_kv[cache->view.type](&(float){random_float(1)}, 1, (void *)BEFORE(place));
+float cached_value(const test_cache *cache, const uint8_t *copy, uint32_t head, uint32_t position,
+                   uint32_t d) {
+    return kv_read(cache->view.type, copy + value_offset(cache, head, position), d);
+}
+
+/* These two store a row as the CPU does, in the memory from before the step. */
+static void store_key(const test_cache *cache, uint32_t head, uint32_t position, const float *key) {
+    float stored[MAX_HEAD_DIM];
+    rig.plain.store_kv[cache->view.type](key, cache->key_dim, stored);
+    place_key(cache->view.type, stored, cache->key_dim, rig.before + key_block_offset(cache, head, position),
+              position % KEY_BLOCK);
+}
+
+static void store_value(const test_cache *cache, uint32_t head, uint32_t position, const float *value) {
+    rig.plain.store_kv[cache->view.type](value, cache->value_dim,
+                                         rig.before + value_offset(cache, head, position));
+}
+
+/* For q8, scales have four bits, so that their products with the codes lose nothing on the way to f16. */
+static const float *random_row(kv_type type, uint32_t dim, float *row) {
+    float scale = 0;
+    for (uint32_t d = 0; d < dim; d++) {
+        bool starts_group = d % KV_GROUP == 0;
+        if (starts_group)
+            scale = (float)(1 + random_below(&rig.random, 15)) / 2048;
+        float code = random_float(KV_MAX_CODE);
+        row[d] = type != KV_Q8 ? code / KV_MAX_CODE
+                               : scale * (starts_group ? copysignf(KV_MAX_CODE, code) : rintf(code));
+    }
+    return row;
 }
 
 test_cache new_cache(uint32_t heads, uint32_t key_dim, uint32_t value_dim, kv_type type, uint32_t filled,
                      uint32_t limit) {
     test_cache cache = {{.type = type}, heads, key_dim, value_dim};
-    size_t dim_bytes = (size_t)heads * KV_PAGE * element_bytes(&cache), pages = ceil_div(limit, KV_PAGE);
+    size_t rows = (size_t)heads * KV_PAGE, pages = ceil_div(limit, KV_PAGE);
     cache.view.keys = 256;
-    cache.view.values = cache.view.keys + dim_bytes * key_dim;
+    cache.view.values = cache.view.keys + rows * kv_bytes(type, key_dim);
     uint8_t **table = new_bytes(pages * sizeof *table);
     cache.view.pages = table;
     /* Even pages first, so that no constant stride leads from one to the next. */
     for (size_t start = 0; start < 2; start++)
         for (size_t page = start; page < pages; page += 2)
-            BEFORE(table)[page] = new_bytes(cache.view.values + dim_bytes * value_dim);
+            BEFORE(table)[page] = new_bytes(cache.view.values + rows * kv_bytes(type, value_dim));
     for (uint32_t i = 0; i < filled * heads; i++) {
-        for (uint32_t d = 0; d < key_dim; d++)
-            store_random(&cache, key_place(&cache, i % heads, i / heads, d));
-        for (uint32_t d = 0; d < value_dim; d++)
-            store_random(&cache, value_place(&cache, i % heads, i / heads, d));
+        float row[2 * MAX_HEAD_DIM];
+        store_key(&cache, i % heads, i / heads, random_row(type, key_dim, row));
+        store_value(&cache, i % heads, i / heads, random_row(type, value_dim, row));
     }
     return cache;
 }
@@ -70,10 +99,12 @@ void spread_over_rows(position_view *position, cache_view *cache, uint32_t token
     cache->pages = tables + 1;
 }
 
-static void expect_cached(const test_cache *cache, const uint8_t *place, float wanted) {
-    double rounding = cache->view.type == KV_F32 ? 0 : 0x1p-11 * fabsf(wanted);
-    expect_near(cached(cache, AFTER(place)), wanted, TOLERANCE + rounding, place);
-    accept_change(place, element_bytes(cache));
+/* Returns the row as the step has finished it. Storing that leaves end_case to demand the CPU's very bytes.
+ */
+static const float *expect_row(const float *place, const float *wanted, uint32_t dim) {
+    for (uint32_t d = 0; d < dim; d++)
+        expect_float(place + d, wanted[d], TOLERANCE);
+    return AFTER(place);
 }
 
 static rope_view new_rope(uint32_t dims, bool interleaved) {
@@ -117,10 +148,19 @@ static project_step projection_of_heads(const cache_heads_step *s, uint32_t toke
     return step;
 }
 
+/* Groups whose scale is zero, a subnormal, near the largest f16, beyond that, or not a number. */
+static void add_extremes(float *values, size_t count) {
+    static const float FACTORS[] = {0, 1e-9f, 1e-4f, 4e6f, 1e7f}, POISONS[] = {INFINITY, NAN};
+    for (size_t i = 0; i < min_u64(count, COUNT_OF(FACTORS) * 2 * KV_GROUP); i++)
+        values[i] *= FACTORS[i / KV_GROUP / 2];
+    for (size_t i = 0; i < COUNT_OF(POISONS); i++)
+        values[count - 1 - 2 * i * KV_GROUP] = POISONS[i];
+}
+
 static void check_heads_once(uint32_t tokens, uint32_t position, attention_desc shape, uint32_t rope_dims,
                              kv_type type, bool as_in_a_graph) {
-    begin_case("%u tokens at %u cache %u heads of %u with norm %d", tokens, position, shape.kv_heads,
-               shape.head_dim, shape.qk_norm);
+    begin_case("%u tokens at %u cache %u heads of %u in %s with norm %d", tokens, position, shape.kv_heads,
+               shape.head_dim, kv_type_name(type), shape.qk_norm);
     uint32_t dim = shape.head_dim, query_count = tokens * shape.heads * dim,
              key_count = tokens * shape.kv_heads * dim;
     test_cache cache = new_cache(shape.kv_heads, dim, dim, type, 0, position + tokens);
@@ -132,18 +172,20 @@ static void check_heads_once(uint32_t tokens, uint32_t position, attention_desc 
         s.query_norm = random_floats(shape.qk_norm == QK_NORM_ALL_HEADS ? shape.heads * dim : dim, 1);
         s.key_norm = random_floats(shape.qk_norm == QK_NORM_ALL_HEADS ? shape.kv_heads * dim : dim, 1);
     }
+    if (type == KV_Q8 && !as_in_a_graph)
+        add_extremes(BEFORE(s.values), key_count);
     if (as_in_a_graph)
         spread_over_rows(&s.position, &s.cache, tokens);
     project_step inputs = as_in_a_graph ? projection_of_heads(&s, tokens) : (project_step){0};
-    run_projected_step((gpu_step){STEP_CACHE_HEADS, tokens, .project = inputs, .cache_heads = s}, 1);
+    run_projected_step((gpu_step){STEP_CACHE_HEADS, tokens, .project = inputs, .cache_heads = s}, 2);
     float *queries = prepared_heads(&s, s.queries, shape.heads, s.query_norm, position, tokens);
     float *keys = prepared_heads(&s, s.keys, shape.kv_heads, s.key_norm, position, tokens);
     for (uint32_t i = 0; i < query_count; i++)
         expect_float(s.queries + i, queries[i] * shape.scale, TOLERANCE);
-    for (uint32_t i = 0; i < key_count; i++) {
+    for (uint32_t i = 0; i < key_count; i += dim) {
         uint32_t head = i / dim % shape.kv_heads, at = position + i / dim / shape.kv_heads;
-        expect_cached(&cache, key_place(&cache, head, at, i % dim), keys[i]);
-        expect_cached(&cache, value_place(&cache, head, at, i % dim), BEFORE(s.values)[i]);
+        store_key(&cache, head, at, expect_row(s.keys + i, keys + i, dim));
+        store_value(&cache, head, at, BEFORE(s.values) + i);
     }
     end_case();
 }
@@ -164,6 +206,8 @@ void test_caching_heads(void **state) {
         check_heads(2, 15, (attention_desc){16, 2, 256, 0.1f, .qk_norm = norm}, 64, KV_F16);
         check_heads(13, 250, (attention_desc){4, 2, 64, 0.1f, .qk_norm = norm}, 64, KV_F32);
         check_heads(5, 254, (attention_desc){2, 1, 192, 0.1f, .qk_norm = norm}, 50, KV_F16);
+        check_heads(3, 255, (attention_desc){10, 5, 37, 0.3f, .qk_norm = norm}, 14, KV_Q8);
+        check_heads(4, 14, (attention_desc){2, 2, 192, 0.1f, .qk_norm = norm}, 128, KV_Q8);
     }
     check_heads(2, 200000, (attention_desc){2, 1, 8, 0.5f, .qk_norm = QK_NORM_NONE}, 8, KV_F32);
 }
@@ -187,8 +231,8 @@ static void check_latents(uint32_t tokens, uint32_t position, latent_desc shape,
     for (uint32_t token = 0; token < tokens; token++, row += width) {
         rig.plain.rms_norm(row, row, BEFORE(s.norm), shape.kv_rank, shape.norm_eps);
         rotate(&s.rope, position + token, row + shape.kv_rank);
-        for (uint32_t d = 0; d < width; d++)
-            expect_cached(&cache, value_place(&cache, 0, position + token, d), row[d]);
+        store_value(&cache, 0, position + token,
+                    expect_row(s.compressed + token * width, row, (uint32_t)width));
     }
     for (uint32_t head = 0; head < heads; head++, query += query_dim) {
         rotate(&s.rope, position + head / shape.heads, query + shape.qk_nope_dim);
@@ -205,6 +249,8 @@ void test_caching_latents(void **state) {
     check_latents(5, 254, (latent_desc){3, 11, 9, 37, .scale = 0.3f, .norm_eps = 0.01f}, 6, KV_F32);
     check_latents(4, 254, (latent_desc){3, 11, 9, 37, .scale = 0.3f, .norm_eps = 0.01f}, 6, KV_F32);
     check_latents(2, 600, (latent_desc){64, 192, 256, 512, .scale = 0.1f, .norm_eps = 0.01f}, 64, KV_F16);
+    check_latents(5, 254, (latent_desc){3, 11, 9, 37, .scale = 0.3f, .norm_eps = 0.01f}, 6, KV_Q8);
+    check_latents(2, 600, (latent_desc){4, 192, 256, 512, .scale = 0.1f, .norm_eps = 0.01f}, 64, KV_Q8);
 }
 
 /* ---- The indexer ---- */
@@ -222,15 +268,14 @@ static void expect_index_key(const index_step *s, const test_cache *cache, uint3
     rig.plain.rms_norm(key, key, BEFORE(s->norm), dim, s->shape.norm_eps);
     rig.plain.add_scaled(key, BEFORE(s->norm_bias), 1, dim);
     rotate(&s->rope, position, key);
-    for (uint32_t d = 0; d < dim; d++)
-        expect_cached(cache, key_place(cache, 0, position, d), key[d]);
+    store_key(cache, 0, position, expect_row(s->keys + (size_t)token * dim, key, dim));
 }
 
 static double index_score(const index_step *s, const test_cache *cache, const float *queries, size_t token,
                           uint32_t position) {
     float key[MAX_HEAD_DIM];
     for (uint32_t d = 0; d < s->shape.head_dim; d++)
-        key[d] = cached(cache, AFTER(key_place(cache, 0, position, d)));
+        key[d] = cached_key(cache, rig.after, 0, position, d);
     double score = 0;
     for (size_t head = token * s->shape.heads; head < (token + 1) * s->shape.heads; head++) {
         float dot = rig.plain.dot(queries + head * s->shape.head_dim, key, s->shape.head_dim);
@@ -299,5 +344,6 @@ void test_indexing(void **state) {
     check_index(7, 253, (indexer_desc){2, 9, 255, false, 0.01f}, 4, KV_F16, false);
     check_index(2, 300, (indexer_desc){19, 150, 1, false, 0.01f}, 20, KV_F16, false);
     check_index(2, 300, (indexer_desc){2, 8, 33, false, 0.01f}, 4, KV_F16, true);
+    check_index(7, 253, (indexer_desc){3, 71, 100, true, 0.01f}, 6, KV_Q8, false);
     check_index(1, 5000, (indexer_desc){32, 128, 2048, true, 0.01f}, 64, KV_F16, false);
 }

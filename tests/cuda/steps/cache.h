@@ -13,13 +13,10 @@ typedef struct {
 test_cache new_cache(uint32_t heads, uint32_t key_dim, uint32_t value_dim, kv_type type, uint32_t filled,
                      uint32_t limit);
 
-const uint8_t *key_place(const test_cache *cache, uint32_t head, uint32_t position, uint32_t d);
-const uint8_t *value_place(const test_cache *cache, uint32_t head, uint32_t position, uint32_t d);
-
-/* Of an element in one of the host's copies. */
-static inline float cached(const test_cache *cache, const uint8_t *element) {
-    return kv_read(cache->view.type, element, 0);
-}
+/* An element in `copy`, which is rig.before or rig.after. */
+float cached_key(const test_cache *cache, const uint8_t *copy, uint32_t head, uint32_t position, uint32_t d);
+float cached_value(const test_cache *cache, const uint8_t *copy, uint32_t head, uint32_t position,
+                   uint32_t d);
 
 /* Token 0 is at `position`, which is split between the device's word and the offset. */
 position_view new_position(uint32_t position, uint32_t limit);
