@@ -60,12 +60,12 @@ def test_q4_with_hardly_any_room_for_experts(gpu, family):
 
 @pytest.mark.parametrize("weights", slab_reader.TYPES)
 def test_every_weight_type(gpu, weights):
-    model = models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights)
+    model = models.container(gpu, "qwen3_moe", "--experts", weights, "--trunk", weights, "--no-calibrate")
     check_against_cpu(gpu, model, 0.03 if weights in slab_reader.TILE_BYTES else 0.005)
 
 
 def test_experts_whose_down_has_another_type(gpu):
-    model = models.container(gpu, "qwen3_moe", "--experts", "q2.5")
+    model = models.container(gpu, "qwen3_moe", "--experts", "q2.5", "--no-calibrate")
     check_against_cpu(gpu, model, 0.03, *tight(gpu, model))
 
 
