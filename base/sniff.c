@@ -19,8 +19,7 @@ static const struct {
     const char *meaning;
 } signatures[] = {
     SIGNATURE("version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull` there"),
-    SIGNATURE("GGUF", "a GGUF file, which Sluice does not read; convert the model's original safetensors "
-                      "checkpoint with `sluice convert`"),
+    SIGNATURE("GGUF", "a GGUF file; give that file to `sluice convert`, and use the container that it makes"),
     SIGNATURE("Entry not found", HUB_REFUSAL),
     SIGNATURE("Invalid username or password", HUB_REFUSAL),
     SIGNATURE("Access to model ", HUB_REFUSAL),

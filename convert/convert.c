@@ -1,35 +1,19 @@
 /* sluice_convert: a checkpoint's weights, through its family's recipe, into the pipeline. */
 #include <stdlib.h>
 
+#include "convert/carry.h"
 #include "convert/sections.h"
+#include "convert/source_types.h"
 #include "convert/upgrade.h"
 
 typedef struct {
     job job;
     checkpoint *source;
     spare_spec *spares;
-    atomic_bool told_of_requantizing;
+    atomic_bool told_of_rounding, told_of_reordering;
 } conversion;
 
-/* ---- Types ---- */
-
-static bool is_exact_q4(const source_view *view) {
-    return view->source->exact_int4 && view_is_plain(view);
-}
-
-/* The type of each tensor of the trunk. `usual` is what the options say for its precision. */
-static weight_type choose_type(void *context, uint32_t layer, tensor_role role, weight_type usual) {
-    const job *work = context;
-    tensor_shape shape;
-    if (!tensor_shape_of(work->spec.desc, layer, role, &shape) || shape.precision == PRECISION_F32)
-        return usual;
-    source_view view = recipe_tensor(work->recipe, layer, role, 0);
-    if (shape.precision == PRECISION_SOURCE)
-        return view.source->storage == STORAGE_BF16 ? WEIGHT_BF16 : WEIGHT_F32;
-    /* For weights that are int4 already, q4 is both smaller and closer than the default. */
-    return !work->options.trunk && is_exact_q4(&view) ? WEIGHT_Q4
-                                                      : job_trunk_type(context, layer, role, usual);
-}
+/* ---- Spares ---- */
 
 /* Routers are as sensitive in a spare layer as anywhere, and vectors are too small to matter. */
 static spare_spec describe_spare(const source_tensor *tensor) {
@@ -42,9 +26,8 @@ static spare_spec describe_spare(const source_tensor *tensor) {
                         .columns = (uint32_t)min_u64(tensor->columns, UINT32_MAX)};
 }
 
-static bool plan_types(conversion *self, sluice_error *error) {
+static bool plan_spares(conversion *self, sluice_error *error) {
     container_spec *spec = &self->job.spec;
-    spec->types.choose = choose_type;
     spec->spare_count = recipe_spare_count(self->job.recipe);
     spec->spares = self->spares = calloc(spec->spare_count + 1, sizeof *self->spares);
     if (!self->spares)
@@ -69,31 +52,6 @@ static source_view view_of(const conversion *self, const matrix_slot *slot) {
                          .columns = {0, slot->columns, slot->columns, slot->columns}};
 }
 
-static void warn_of_requantizing(conversion *self, const source_tensor *tensor) {
-    if (!atomic_exchange(&self->told_of_requantizing, true))
-        parallel_job_note(
-            self->job.parallel,
-            "warning: int4 weights such as %s are quantized a second time, which adds error: q4 holds only "
-            "groups of a multiple of 64 inputs, in order and with f16 scales; q6 or q8 would add less",
-            tensor->name);
-}
-
-static bool is_int4(const source_tensor *tensor) {
-    return tensor->storage == STORAGE_GPTQ || tensor->storage == STORAGE_AWQ ||
-           tensor->storage == STORAGE_PACKED;
-}
-
-static bool carry_over(conversion *self, const source_view *view, const row_run *run, sluice_error *error) {
-    bool requantized = false;
-    q4_request request = {
-        view->rows.first + run->first, run->count, run->encoded, run->values, run->loss, &requantized};
-    if (!checkpoint_read_q4(self->source, view->source, &request, error))
-        return false;
-    if (requantized)
-        warn_of_requantizing(self, view->source);
-    return true;
-}
-
 static bool quantize_run(const job *work, const matrix_slot *slot, const row_run *run, sluice_error *error) {
     const importance_matrix *calibration = work->calibration;
     error_costs costs = {0};
@@ -109,15 +67,36 @@ static bool quantize_run(const job *work, const matrix_slot *slot, const row_run
     return ok;
 }
 
+/* Headers do not show these two causes of error, so the warnings come when the first of each is met. */
+static void warn_once(conversion *self, atomic_bool *told, const source_tensor *tensor, const char *text) {
+    if (!atomic_exchange(told, true))
+        parallel_job_note(self->job.parallel, "warning: %s weights such as %s %s", tensor->codes.name,
+                          tensor->name, text);
+}
+
+static bool carry_over(conversion *self, const source_view *view, const matrix_slot *slot, const row_run *run,
+                       sluice_error *error) {
+    bool rounded = false, ok = carry_run(self->source, view, slot, run, &rounded, error);
+    if (ok && rounded && !view->source->codes.nested_scales)
+        warn_once(self, &self->told_of_rounding, view->source,
+                  "have scales that f16 cannot hold, which are rounded; the report has the error");
+    return ok;
+}
+
 static bool encode_rows(void *context, const matrix_slot *slot, const row_run *run, sluice_error *error) {
     conversion *self = context;
     if (copy_computed(&self->job, slot, run))
         return true;
     source_view view = view_of(self, slot);
-    if (slot->type == WEIGHT_Q4 && is_exact_q4(&view))
-        return carry_over(self, &view, run, error);
-    if (slot->type == WEIGHT_Q4 && is_int4(view.source))
-        warn_of_requantizing(self, view.source);
+    if (!self->job.spec.desc->rotated && can_carry(&view, slot->type)) {
+        if (carry_over(self, &view, slot, run, error))
+            return true;
+        if (error->status != SLUICE_E_UNSUPPORTED)
+            return false;
+        warn_once(
+            self, &self->told_of_reordering, view.source,
+            "have reordered inputs, and are quantized a second time, which adds error; q6 would add less");
+    }
     if (!view_read(self->source, &view, run->first, run->count, run->values, error))
         return false;
     return quantize_run(&self->job, slot, run, error) ||
@@ -126,34 +105,16 @@ static bool encode_rows(void *context, const matrix_slot *slot, const row_run *r
 
 /* ---- The whole ---- */
 
-/* The errors are those of Gaussian weights rounded to MXFP4. Each of its values is exact in bf16. */
-static void warn_of_mxfp4(const job *work) {
-    static const char *const ADDED_ERROR[WEIGHT_TYPES] = {
-        [WEIGHT_Q2] = "32%", [WEIGHT_Q4] = "7%", [WEIGHT_Q6] = "2%", [WEIGHT_Q8] = "0.7%"};
-    weight_type type = work->spec.types.experts[0];
-    if (ADDED_ERROR[type])
-        parallel_job_note(
-            work->parallel,
-            "warning: the experts are MXFP4, which %s cannot hold: rounding them again adds about %s "
-            "error to their weights; %s--experts bf16 adds none, at 3.8 times their published size",
-            weight_type_name(type), ADDED_ERROR[type],
-            type == WEIGHT_Q8 ? "" : "--experts q8 adds 0.7%, at twice their published size, and ");
-}
-
 static void measure_source(conversion *self) {
     sluice_convert_report *report = &self->job.report;
-    bool has_mxfp4 = false;
     report->source_tensors = checkpoint_tensor_count(self->source);
-    for (size_t i = 0; i < report->source_tensors; i++) {
-        const source_tensor *tensor = checkpoint_tensor(self->source, i);
-        report->source_bytes += tensor->stored_bytes;
-        if (is_int4(tensor) && !tensor->exact_int4 && self->job.spec.desc->experts.count &&
-            self->job.spec.types.experts[0] == WEIGHT_Q4)
-            warn_of_requantizing(self, tensor);
-        has_mxfp4 |= tensor->storage == STORAGE_MXFP4;
-    }
-    if (has_mxfp4)
-        warn_of_mxfp4(&self->job);
+    for (size_t i = 0; i < report->source_tensors; i++)
+        report->source_bytes += checkpoint_tensor(self->source, i)->stored_bytes;
+}
+
+/* For the provenance, which holds no local path. */
+static const char *source_name(const origin *inputs) {
+    return inputs->hub ? inputs->name : inputs->gguf ? "gguf" : "folder";
 }
 
 static bool open_calibration(job *work, sluice_error *error) {
@@ -189,9 +150,10 @@ static bool convert(conversion *self, const char *source, const sluice_monitor *
     if (!recipe_bind(work->recipe, inputs, self->source, monitor, error))
         return fail_in(error, "%s", inputs->name);
     measure_source(self);
+    source_types_choose(work);
     return open_calibration(work, error) && sections_gather(work, monitor, error) &&
-           plan_types(self, error) &&
-           job_write(work, inputs->hub ? inputs->name : "folder",
+           plan_spares(self, error) &&
+           job_write(work, source_name(inputs),
                      (weight_supplier){encode_rows, self, .remote = inputs->hub != NULL}, error);
 }
 

@@ -105,6 +105,12 @@ static weight_type default_trunk(const container_spec *spec) {
     return has_narrow_experts ? WEIGHT_Q6 : WEIGHT_Q8;
 }
 
+void job_set_experts(job *self, const weight_type types[SLAB_MATRICES]) {
+    memcpy(self->spec.types.experts, types, sizeof self->spec.types.experts);
+    if (!self->options.trunk)
+        self->spec.types.trunk = default_trunk(&self->spec);
+}
+
 /* A model of floats alone has nothing to rotate, and so stays in a format that older releases open. */
 static bool wants_rotation(const job *self) {
     const container_types *types = &self->spec.types;
@@ -127,7 +133,7 @@ bool job_open(job *self, const char *source, const char *name, sluice_error *err
     if (!self->config)
         return fail(error, SLUICE_E_NOT_FOUND,
                     "%s has no %s; the source must be a Hugging Face checkpoint, with that file and "
-                    ".safetensors files (in the hub's cache, a folder under snapshots), not GGUF",
+                    ".safetensors files (in the hub's cache, a folder under snapshots), or a GGUF file",
                     self->inputs->name, name);
     self->recipe = recipe_create(self->config, self->options.layers, error);
     if (!self->recipe)

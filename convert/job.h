@@ -45,6 +45,9 @@ bool job_open(job *self, const char *source, const char *name, sluice_error *err
 /* The same, given the config itself or where it is. */
 bool job_open_config(job *self, const char *config, sluice_error *error);
 
+/* Replaces the default for experts, and the default for the trunk that follows from it. */
+void job_set_experts(job *self, const weight_type types[SLAB_MATRICES]);
+
 /* Call this if some weights could be carried over exactly. It leaves the model unrotated, so that they can
  * be, unless rotation was asked for: then it is false. */
 bool job_allow_carrying_over(job *self);

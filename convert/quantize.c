@@ -184,38 +184,3 @@ bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows,
         .shape = {NULL, type, rows, columns}, .values = values, .rotated = true, .out = encoded};
     return encode(job, &(error_costs){.correlation = inputs}, loss, error);
 }
-
-/* Fills one row of a tile from the group that starts at `column`. */
-static bool repack_group(const int4_rows *source, uint32_t row, uint32_t column, loose_tile *tile,
-                         sluice_error *error) {
-    size_t group = row * ceil_div(source->columns, source->group_size) + column / source->group_size;
-    size_t lane = row % TILE_ROWS;
-    uint8_t zero = source->zeros[group], codes[GROUP_SIZE];
-    if (zero > 15 || !isfinite(f16_to_f32(source->scales[group])))
-        return fail(error, SLUICE_E_FORMAT, "an int4 scale is not finite, or a zero point is above 15");
-    tile->scales[lane] = source->scales[group];
-    tile->zeros[lane] = zero * 16;
-    memset(codes, zero, sizeof codes);
-    memcpy(codes, source->codes + (size_t)row * source->columns + column,
-           min_u64(GROUP_SIZE, source->columns - column));
-    for (size_t run = 0; run < COUNT_OF(tile->lanes); run++)
-        memcpy(&tile->lanes[run][lane], codes + run * LANE_BYTES, LANE_BYTES);
-    return true;
-}
-
-bool repack_int4(const int4_rows *source, void *encoded, sluice_error *error) {
-    if (!source->group_size || (source->group_size % GROUP_SIZE && source->group_size < source->columns))
-        return fail(error, SLUICE_E_ARGUMENT, "int4 groups of %u do not fit q4's groups of %d",
-                    source->group_size, GROUP_SIZE);
-    uint8_t *out = encoded;
-    for (uint32_t band = 0; band < source->rows; band += TILE_ROWS) {
-        for (uint32_t column = 0; column < source->columns; column += GROUP_SIZE) {
-            loose_tile tile = {0};
-            for (uint32_t row = band; row < min_u64(band + TILE_ROWS, source->rows); row++)
-                if (!repack_group(source, row, column, &tile, error))
-                    return false;
-            out = pack_tile(WEIGHT_Q4, &tile, out);
-        }
-    }
-    return true;
-}

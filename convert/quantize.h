@@ -36,16 +36,4 @@ bool quantize_rotated_rows(weight_type type, const float *values, uint32_t rows,
                            const correlation *inputs, void *encoded, quantize_loss *loss,
                            sluice_error *error);
 
-/* Weights that are int4 already: w = scale * (code - zero). */
-typedef struct {
-    const uint8_t *codes;   /* [rows][columns], each 0 to 15 */
-    const uint16_t *scales; /* [rows][groups], f16, where groups = ceil(columns / group_size) */
-    const uint8_t *zeros;   /* [rows][groups], each 0 to 15 */
-    uint32_t rows, columns;
-    uint32_t group_size; /* a multiple of GROUP_SIZE, or no less than `columns` */
-} int4_rows;
-
-/* Writes them as q4, without loss. Refuses a scale that is not finite and a zero above 15. */
-bool repack_int4(const int4_rows *source, void *encoded, sluice_error *error);
-
 #endif

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=5, help="how often each test in tests/faults kills it")
     parser.addoption("--loads", type=int, default=5, help="how many random loads test_budget.py runs")
     parser.addoption("--replies", type=int, default=6, help="how many schemas each syntax of calls is tried with")
+    parser.addoption("--llama-cpp", type=Path, help="llama.cpp's source, whose converter then judges GGUF imports")
     parser.addoption("--schemas", type=int, default=100, help="how many random schemas a test of grammars tries")
 
 

@@ -11,7 +11,8 @@ typedef struct {
 
 static const cli_option options[] = {
     {CLI_FIELD(settings, source), "SRC",
-     "a folder of safetensors, hf:ORG/NAME[@REVISION], or a container whose prediction layers are only "
+     "a folder of safetensors, a GGUF file, hf:ORG/NAME[/FILE.gguf][@REVISION], or a container whose "
+     "prediction layers are only "
      "stored"},
     {CLI_FIELD(settings, calibrate), "--calibrate",
      "make a closer container of the same size, by running a text through a draft first (default: for q3 and "
@@ -54,7 +55,7 @@ static bool convert(const void *parsed, sluice_error *error) {
 
 const cli_command convert_command = {
     .name = "convert",
-    .summary = "Make a container from a Hugging Face checkpoint",
+    .summary = "Make a container from a Hugging Face checkpoint or a GGUF file",
     .usage = "SRC -o M.slab [options]",
     .details =
         "A model on the hub is converted as it arrives, so only the container takes up space. For a gated "

@@ -8,6 +8,7 @@
 
 #include "base/buffer.h"
 #include "base/checked.h"
+#include "convert/family/gguf_map.h"
 #include "convert/family/redundant.h"
 
 /* What comes before the names of the text model's tensors. */
@@ -28,6 +29,7 @@ typedef enum {
     SKIP_COPY,
     SKIP_SCALES,
     SKIP_ZERO_BIAS,
+    SKIP_INDEXER,
     SKIP_REASONS
 } skip_reason;
 
@@ -36,8 +38,9 @@ static const char *const SKIP_NOTES[SKIP_REASONS] = {
     [SKIP_FREQUENCIES] = "stored RoPE frequencies, which follow from the config",
     [SKIP_TIED_HEAD] = "lm_head, which the config ties to the embedding, and which equals it",
     [SKIP_COPY] = "the prediction layer's copies of the embedding and the head",
-    [SKIP_SCALES] = "scales for FP8 activations, which are not used",
+    [SKIP_SCALES] = "scales for quantized activations, which are not used",
     [SKIP_ZERO_BIAS] = "biases that the model does not have, and that hold only zeros",
+    [SKIP_INDEXER] = "indexers of layers that use an earlier layer's choice",
 };
 
 static bool is_named(const char *name, const char *text) {
@@ -55,12 +58,23 @@ static const struct {
     {is_named, HEAD_NAME, SKIP_TIED_HEAD}, /* it is claimed unless it repeats the embedding */
     {string_ends_with, ".rotary_emb.inv_freq", SKIP_FREQUENCIES},
     {string_ends_with, ".input_scale", SKIP_SCALES},
+    {string_ends_with, ".input_global_scale", SKIP_SCALES},
     {string_ends_with, ".k_scale", SKIP_SCALES},
     {string_ends_with, ".v_scale", SKIP_SCALES},
+    /* GGUF's */
+    {string_starts_with, "v.", SKIP_VISION},
+    {string_starts_with, "mm.", SKIP_VISION},
+    {is_named, "rope_freqs.weight", SKIP_FREQUENCIES},
 };
 
+/* For messages. */
+static const char *config_name(const recipe *self) {
+    return self->gguf ? "the metadata" : "config.json";
+}
+
 static mapped_tensor find_tensor(const recipe *self, uint32_t layer, tensor_role role, uint32_t index) {
-    mapped_tensor mapped = map_tensor(&self->map, layer, role, index);
+    mapped_tensor mapped = self->gguf ? gguf_map_tensor(self->gguf, &self->map, layer, role, index)
+                                      : map_tensor(&self->map, layer, role, index);
     if (role == ROLE_EMBEDDING && self->only_head_is_stored)
         snprintf(mapped.name, sizeof mapped.name, "%s", HEAD_NAME);
     mapped.view.source = checkpoint_find(self->source, mapped.name);
@@ -68,9 +82,10 @@ static mapped_tensor find_tensor(const recipe *self, uint32_t layer, tensor_role
 }
 
 static mapped_tensor find_expert(const recipe *self, const expert_scheme *scheme, expert_part which) {
-    mapped_tensor mapped = map_expert(&self->map, scheme, which, false);
+    mapped_tensor mapped = self->gguf ? gguf_map_expert(self->gguf, &self->desc, which)
+                                      : map_expert(&self->map, scheme, which, false);
     const source_tensor *source = checkpoint_find(self->source, mapped.name);
-    if (source && source->storage == STORAGE_MXFP4)
+    if (source && source->storage == STORAGE_FP4)
         mapped = map_expert(&self->map, scheme, which, true);
     mapped.view.source = source;
     return mapped;
@@ -106,27 +121,27 @@ static bool check_readable(const source_tensor *tensor, sluice_error *error) {
     return true;
 }
 
-static bool check_source(const mapped_tensor *mapped, sluice_error *error) {
+static bool check_source(const recipe *self, const mapped_tensor *mapped, sluice_error *error) {
     const source_tensor *source = mapped->view.source;
     if (!source)
         return fail(error, SLUICE_E_FORMAT,
-                    "config.json calls for tensor %s, which is missing; check that the config and all the "
+                    "%s calls for tensor %s, which is missing; check that the config and all the "
                     "weights come from one release",
-                    mapped->name);
+                    config_name(self), mapped->name);
     if (!check_readable(source, error))
         return false;
     if (source->rank != mapped->rank ||
         memcmp(source->shape, mapped->shape, mapped->rank * sizeof *mapped->shape) != 0)
         return fail(error, SLUICE_E_FORMAT,
-                    "tensor %s has shape [%s], but config.json calls for [%s]; check that the config and the "
+                    "tensor %s has shape [%s], but %s calls for [%s]; check that the config and the "
                     "weights come from one release",
-                    mapped->name, format_shape(source->shape, source->rank).text,
+                    mapped->name, format_shape(source->shape, source->rank).text, config_name(self),
                     format_shape(mapped->shape, mapped->rank).text);
     return true;
 }
 
-static bool claim(const mapped_tensor *mapped, bool *claimed, sluice_error *error) {
-    if (!check_source(mapped, error))
+static bool claim(const recipe *self, const mapped_tensor *mapped, bool *claimed, sluice_error *error) {
+    if (!check_source(self, mapped, error))
         return false;
     claimed[mapped->view.source->index] = true;
     return true;
@@ -138,7 +153,7 @@ static bool claim_tensors(const recipe *self, uint32_t layer, bool *claimed, slu
         if (recipe_computed(self, role) || !tensor_shape_of(&self->desc, layer, role, &shape))
             continue;
         mapped_tensor mapped = find_tensor(self, layer, role, 0);
-        if (!claim(&mapped, claimed, error))
+        if (!claim(self, &mapped, claimed, error))
             return false;
     }
     return true;
@@ -152,7 +167,7 @@ static bool claim_experts(recipe *self, uint32_t layer, bool *claimed, sluice_er
             for (int bias = 0; bias <= experts->bias; bias++) {
                 mapped_tensor mapped =
                     find_expert(self, self->schemes[layer], (expert_part){layer, expert, part, bias});
-                if (!claim(&mapped, claimed, error))
+                if (!claim(self, &mapped, claimed, error))
                     return false;
             }
     return true;
@@ -166,16 +181,27 @@ static bool claim_layers(recipe *self, uint32_t first, bool *claimed, sluice_err
     return ok;
 }
 
+/* NO_LAYER if the name is not that of a layer's tensor. */
+static uint32_t layer_named_in(const recipe *self, const char *name) {
+    const char *prefix = self->gguf ? "blk." : "model.layers.";
+    if (!string_starts_with(name, prefix))
+        return NO_LAYER;
+    char *end;
+    unsigned long long layer = strtoull(name + strlen(prefix), &end, 10);
+    return *end == '.' ? (uint32_t)min_u64(layer, NO_LAYER) : NO_LAYER;
+}
+
 /* Qwen keeps multi-token prediction under "mtp."; the others number it on from the last layer. */
 static bool is_for_prediction(const recipe *self, const char *name) {
-    if (string_starts_with(name, "mtp."))
-        return true;
-    if (!string_starts_with(name, "model.layers."))
-        return false;
-    char *end;
-    unsigned long long layer = strtoull(name + strlen("model.layers."), &end, 10);
-    return *end == '.' && layer >= main_layers(&self->desc) &&
-           layer - main_layers(&self->desc) < self->appended_layers;
+    uint32_t layer = layer_named_in(self, name), first = main_layers(&self->desc);
+    return string_starts_with(name, "mtp.") || (layer >= first && layer - first < self->appended_layers);
+}
+
+/* llama.cpp has room for an indexer in every layer, and some files fill it. */
+static bool is_unused_indexer(const recipe *self, const char *name) {
+    uint32_t layer = layer_named_in(self, name);
+    return self->gguf && layer < main_layers(&self->desc) && self->desc.layers[layer].indexer.top_k > 0 &&
+           strstr(name, ".indexer.");
 }
 
 /* SKIP_REASONS if there is none. */
@@ -183,6 +209,8 @@ static skip_reason reason_to_skip(const recipe *self, const source_tensor *tenso
     const char *name = tensor->name;
     if (self->zero_biases[tensor->index])
         return SKIP_ZERO_BIAS;
+    if (is_unused_indexer(self, name))
+        return SKIP_INDEXER;
     for (size_t i = 0; i < COUNT_OF(SKIPS); i++)
         if (SKIPS[i].matches(name, SKIPS[i].text))
             return SKIPS[i].reason;
@@ -230,11 +258,10 @@ static bool settle_unclaimed(recipe *self, const bool *claimed, const sluice_mon
         if (reason != SKIP_REASONS)
             skipped[reason]++;
         else if (!is_for_prediction(self, tensor->name))
-            return fail(
-                error, SLUICE_E_UNSUPPORTED,
-                "tensor %.200s has no place in the %s model that config.json describes, and leaving it "
-                "out could change the results; see docs/models.md for what is supported",
-                tensor->name, self->desc.family);
+            return fail(error, SLUICE_E_UNSUPPORTED,
+                        "tensor %.200s has no place in the %s model that %s describes, and leaving it "
+                        "out could change the results; see docs/models.md for what is supported",
+                        tensor->name, self->desc.family, config_name(self));
         else if (check_readable(tensor, error))
             self->spares[self->spare_count++] = tensor;
         else
@@ -271,7 +298,7 @@ static bool settle_tie(recipe *self, const origin *inputs, const sluice_monitor 
         return true;
     head.view.source = stored_head;
     snprintf(head.name, sizeof head.name, "%s", HEAD_NAME);
-    if (!check_source(&embedding, error) || !check_source(&head, error) ||
+    if (!check_source(self, &embedding, error) || !check_source(self, &head, error) ||
         !compare_matrices(inputs, self->source, embedding.view.source, stored_head, &self->desc.tied_head,
                           error))
         return false;
@@ -292,6 +319,7 @@ static bool settle_biases(recipe *self, const origin *inputs, const bool *claime
 bool recipe_bind(recipe *self, const origin *inputs, const checkpoint *from, const sluice_monitor *monitor,
                  sluice_error *error) {
     self->source = from;
+    self->gguf = inputs->gguf;
     detect_prefix(self);
 
     size_t room = checkpoint_tensor_count(from) + 1;

@@ -12,8 +12,9 @@ struct recipe {
     uint32_t appended_layers; /* those that a checkpoint of any family may number after the main ones */
 
     const checkpoint *source;
-    bool only_head_is_stored; /* of a tied pair */
-    bool *zero_biases;        /* for each source tensor, whether it is a bias that can be left out */
+    const struct gguf_model *gguf; /* NULL unless the source is one */
+    bool only_head_is_stored;      /* of a tied pair */
+    bool *zero_biases;             /* for each source tensor, whether it is a bias that can be left out */
     const expert_scheme *schemes[MAX_LAYERS];
     const source_tensor **spares;
     size_t spare_count;

@@ -106,18 +106,15 @@ static const tensor_rule *find_rule(const tensor_map *map, uint32_t layer, tenso
     return own && own->name ? own : first_rule(STANDARD_RULES, map->desc, layer, role);
 }
 
-static selection range(uint64_t first, uint32_t count) {
-    return (selection){first, count, count, count};
-}
-
 static mapped_tensor whole_matrix(uint32_t rows, uint32_t columns) {
-    return (mapped_tensor){
-        .rank = 2, .shape = {rows, columns}, .view = {.rows = range(0, rows), .columns = range(0, columns)}};
+    return (mapped_tensor){.rank = 2,
+                           .shape = {rows, columns},
+                           .view = {.rows = range_of(0, rows), .columns = range_of(0, columns)}};
 }
 
 static mapped_tensor whole_vector(uint32_t size) {
     return (mapped_tensor){
-        .rank = 1, .shape = {size}, .view = {.rows = range(0, 1), .columns = range(0, size)}};
+        .rank = 1, .shape = {size}, .view = {.rows = range_of(0, 1), .columns = range_of(0, size)}};
 }
 
 static mapped_tensor half_of_each_head(const attention_desc *attention, const tensor_shape *shape,
@@ -132,15 +129,15 @@ static mapped_tensor part_of_latent_head(const latent_desc *latent, uint32_t hea
     uint32_t head_rows = latent->qk_nope_dim + latent->value_dim;
     mapped_tensor mapped = whole_matrix(latent->heads * head_rows, latent->kv_rank);
     uint64_t first = (uint64_t)head * head_rows;
-    mapped.view.rows =
-        keys ? range(first, latent->qk_nope_dim) : range(first + latent->qk_nope_dim, latent->value_dim);
+    mapped.view.rows = keys ? range_of(first, latent->qk_nope_dim)
+                            : range_of(first + latent->qk_nope_dim, latent->value_dim);
     mapped.view.transposed = keys;
     return mapped;
 }
 
 static mapped_tensor half_of_the_inputs(const tensor_shape *shape, bool second) {
     mapped_tensor mapped = whole_matrix(shape->rows, 2 * shape->columns);
-    mapped.view.columns = range(second ? shape->columns : 0, shape->columns);
+    mapped.view.columns = range_of(second ? shape->columns : 0, shape->columns);
     return mapped;
 }
 
@@ -148,7 +145,7 @@ static mapped_tensor convolution_taps(uint32_t width, uint32_t channels) {
     return (mapped_tensor){
         .rank = 3,
         .shape = {channels, 1, width},
-        .view = {.rows = range(0, channels), .columns = range(0, width), .transposed = true}};
+        .view = {.rows = range_of(0, channels), .columns = range_of(0, width), .transposed = true}};
 }
 
 static mapped_tensor take(take_kind kind, const model_desc *desc, uint32_t layer, const tensor_shape *shape,
@@ -201,7 +198,8 @@ mapped_tensor map_tensor(const tensor_map *map, uint32_t layer, tensor_role role
 
 bool is_copy_of_shared_tensor(const char *name) {
     return string_ends_with(name, ".embed_tokens.weight") ||
-           string_ends_with(name, ".shared_head.head.weight");
+           string_ends_with(name, ".shared_head.head.weight") ||
+           string_ends_with(name, ".shared_head_head.weight");
 }
 
 const expert_scheme *expert_schemes_of(const tensor_map *map) {
@@ -214,23 +212,23 @@ static mapped_tensor fused_expert(const model_desc *desc, expert_part which, boo
     bool down = which.part == SLAB_DOWN, up = which.part == SLAB_UP;
     uint32_t experts = desc->experts.count, width = desc->experts.width;
     uint32_t inputs = down ? width : desc->hidden, all_outputs = down ? desc->hidden : 2 * width;
-    selection outputs = down          ? range(0, desc->hidden)
+    selection outputs = down          ? range_of(0, desc->hidden)
                         : alternating ? (selection){up, width, 1, 2}
-                                      : range(up ? width : 0, width);
+                                      : range_of(up ? width : 0, width);
     if (which.bias)
         return (mapped_tensor){.rank = 2,
                                .shape = {experts, all_outputs},
-                               .view = {.rows = range(which.expert, 1), .columns = outputs}};
+                               .view = {.rows = range_of(which.expert, 1), .columns = outputs}};
     if (input_major)
         return (mapped_tensor){.rank = 3,
                                .shape = {experts, inputs, all_outputs},
-                               .view = {.rows = range((uint64_t)which.expert * inputs, inputs),
+                               .view = {.rows = range_of((uint64_t)which.expert * inputs, inputs),
                                         .columns = outputs,
                                         .transposed = true}};
     outputs.first += (uint64_t)which.expert * all_outputs;
     return (mapped_tensor){.rank = 3,
                            .shape = {experts, all_outputs, inputs},
-                           .view = {.rows = outputs, .columns = range(0, inputs)}};
+                           .view = {.rows = outputs, .columns = range_of(0, inputs)}};
 }
 
 static mapped_tensor single_expert(const model_desc *desc, expert_part which) {

@@ -1,5 +1,6 @@
 #include "convert/family/view.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/checked.h"
@@ -8,10 +9,54 @@
 /* Source values read at once: few requests to the hub, yet little memory for each thread. */
 enum { WINDOW_VALUES = 1 << 20 };
 
-bool view_is_plain(const source_view *view) {
-    return !view->transposed && view->addend == 0 && view->rows.run >= view->rows.count &&
+static uint32_t shuffled(const shuffle *order, uint32_t i) {
+    if (!order->unit || i < order->first)
+        return i;
+    uint32_t cell = (i - order->first) / order->unit % (order->height * order->width);
+    return i - cell * order->unit + (cell % order->width * order->height + cell / order->width) * order->unit;
+}
+
+static uint64_t source_row(const source_view *view, uint32_t row) {
+    return selection_at(&view->rows, shuffled(&view->row_order, row));
+}
+
+static uint64_t source_column(const source_view *view, uint32_t column) {
+    return selection_at(&view->columns, shuffled(&view->column_order, column));
+}
+
+/* Whether the matrix is simply the source's rows from view->rows.first on. */
+static bool is_plain(const source_view *view) {
+    return !view->transposed && view->addend == 0 && !view->negated_exp && !view->row_order.unit &&
+           !view->column_order.unit && view->rows.run >= view->rows.count &&
            view->columns.count == view->source->columns;
 }
+
+/* ---- Windows ---- */
+
+/* Source rows [first, first + count), which hold the selected rows up to `end`. */
+typedef struct {
+    uint64_t first, count;
+    uint32_t end;
+} window;
+
+static uint64_t window_capacity(const source_view *view) {
+    return min_u64(max_u64(WINDOW_VALUES / view->source->columns, 1), view->source->rows);
+}
+
+/* Covers as many of the selected rows [row, end) as one read can. */
+static window window_from(const source_view *view, uint32_t row, uint32_t end) {
+    uint64_t low = source_row(view, row), high = low, capacity = window_capacity(view);
+    for (row++; row < end; row++) {
+        uint64_t next = source_row(view, row);
+        if (max_u64(high, next) - min_u64(low, next) >= capacity)
+            break;
+        low = min_u64(low, next);
+        high = max_u64(high, next);
+    }
+    return (window){low, high + 1 - low, row};
+}
+
+/* ---- Floats ---- */
 
 /* Some of the selected rows and columns, and how far apart their values go in the result. */
 typedef struct {
@@ -20,33 +65,26 @@ typedef struct {
 } view_block;
 
 static void pick_row(const source_view *view, const view_block *block, const float *row, float *values) {
-    const selection *columns = &view->columns;
-    uint32_t column = block->first_column;
-    while (column < block->end_column) {
-        const float *run = row + selection_at(columns, column);
-        uint32_t length = min_u64(columns->run - column % columns->run, block->end_column - column);
-        for (uint32_t i = 0; i < length; i++, values += block->column_step)
-            *values = run[i] + view->addend;
-        column += length;
+    for (uint32_t column = block->first_column; column < block->end_column; column++) {
+        float value = row[source_column(view, column)];
+        *values = view->negated_exp ? (float)log(-(double)value) : value + view->addend;
+        values += block->column_step;
     }
 }
 
 static bool read_block(row_source from, const source_view *view, const view_block *block, float *values,
                        sluice_error *error) {
     uint64_t width = view->source->columns;
-    uint64_t end = selection_at(&view->rows, block->end_row - 1) + 1;
-    uint64_t window_rows =
-        min_u64(max_u64(WINDOW_VALUES / width, 1), end - selection_at(&view->rows, block->first_row));
-    float *window = malloc(window_rows * width * sizeof *window);
-    bool ok = window || fail_memory(error);
+    float *rows = malloc(window_capacity(view) * width * sizeof *rows);
+    bool ok = rows || fail_memory(error);
     for (uint32_t row = block->first_row; ok && row < block->end_row;) {
-        uint64_t start = selection_at(&view->rows, row), count = min_u64(window_rows, end - start);
-        ok = from.read(from.context, view->source, start, count, window, error);
-        for (; ok && row < block->end_row && selection_at(&view->rows, row) < start + count; row++)
-            pick_row(view, block, window + (selection_at(&view->rows, row) - start) * width,
+        window part = window_from(view, row, block->end_row);
+        ok = from.read(from.context, view->source, part.first, part.count, rows, error);
+        for (; ok && row < part.end; row++)
+            pick_row(view, block, rows + (source_row(view, row) - part.first) * width,
                      values + (row - block->first_row) * block->row_step);
     }
-    free(window);
+    free(rows);
     return ok;
 }
 
@@ -54,7 +92,7 @@ bool view_read_from(row_source from, const source_view *view, uint32_t first, ui
                     sluice_error *error) {
     if (count == 0)
         return true;
-    if (view_is_plain(view))
+    if (is_plain(view))
         return from.read(from.context, view->source, view->rows.first + first, count, values, error);
     uint32_t rows = view->rows.count, columns = view->columns.count;
     view_block block = view->transposed ? (view_block){0, rows, first, first + count, 1, rows}
@@ -70,4 +108,33 @@ static bool read_checkpoint(const void *context, const source_tensor *tensor, ui
 bool view_read(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count, float *values,
                sluice_error *error) {
     return view_read_from((row_source){read_checkpoint, from}, view, first, count, values, error);
+}
+
+/* ---- Codes ---- */
+
+bool view_keeps_groups(const source_view *view, uint32_t size) {
+    const selection *columns = &view->columns;
+    return !view->transposed && view->addend == 0 && !view->negated_exp && columns->run >= columns->count &&
+           columns->first % size == 0 && view->column_order.first % size == 0 &&
+           view->column_order.unit % size == 0;
+}
+
+bool view_read_spans(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count,
+                     code_span *spans, sluice_error *error) {
+    if (is_plain(view))
+        return checkpoint_read_spans(from, view->source, view->rows.first + first, count, spans, error);
+    uint64_t width = ceil_div(view->source->columns, SPAN_COLUMNS);
+    code_span *rows = malloc(window_capacity(view) * width * sizeof *rows);
+    bool ok = rows || fail_memory(error);
+    for (uint32_t row = first; ok && row < first + count;) {
+        window part = window_from(view, row, first + count);
+        ok = checkpoint_read_spans(from, view->source, part.first, part.count, rows, error);
+        for (; ok && row < part.end; row++) {
+            const code_span *stored = rows + (source_row(view, row) - part.first) * width;
+            for (uint32_t column = 0; column < view->columns.count; column += SPAN_COLUMNS)
+                *spans++ = stored[source_column(view, column) / SPAN_COLUMNS];
+        }
+    }
+    free(rows);
+    return ok;
 }

@@ -11,10 +11,20 @@ typedef struct {
     uint32_t count, run, stride;
 } selection;
 
+static inline selection range_of(uint64_t first, uint32_t count) {
+    return (selection){first, count, count, count};
+}
+
 static inline uint64_t selection_at(const selection *from, uint32_t i) {
     return from->first +
            (from->run == from->stride ? i : (uint64_t)(i / from->run) * from->stride + i % from->run);
 }
+
+/* Another order of the selected indices from `first` on. They form grids, one after another, whose cells are
+ * `unit` indices each, and the source has each grid transposed. A unit of 0 changes nothing. */
+typedef struct {
+    uint32_t first, height, width, unit;
+} shuffle;
 
 /* The source counts as a matrix whose columns are its last dimension. */
 typedef struct {
@@ -22,6 +32,9 @@ typedef struct {
     selection rows, columns;     /* of the source */
     bool transposed;             /* any read passes over all selected source rows, so ask for many at once */
     float addend;
+    /* Only GGUF has these, so they are only ever read. */
+    shuffle row_order, column_order;
+    bool negated_exp; /* the source holds -exp(value) */
 } source_view;
 
 /* Writes rows [first, first + count) of the container's matrix. Thread-safe. */
@@ -38,8 +51,10 @@ typedef struct {
 bool view_read_from(row_source from, const source_view *view, uint32_t first, uint32_t count, float *values,
                     sluice_error *error);
 
-/* Whether the matrix is simply the source's rows from view->rows.first on, so that quantized codes
- * may be carried over as they are. */
-bool view_is_plain(const source_view *view);
+/* Whether each group of `size` columns of the matrix is such a group of one of the source's rows. */
+bool view_keeps_groups(const source_view *view, uint32_t size);
+/* As view_read, for a view that keeps groups of SPAN_COLUMNS, and as checkpoint_read_spans. */
+bool view_read_spans(const checkpoint *from, const source_view *view, uint32_t first, uint32_t count,
+                     code_span *spans, sluice_error *error);
 
 #endif

@@ -1,13 +1,16 @@
 #include "convert/source/checkpoint.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/half.h"
+#include "convert/source/gguf/blocks.h"
+#include "convert/source/gguf/gguf.h"
 #include "convert/source/storage.h"
 
 struct checkpoint {
-    stored_list stored;
+    stored_list stored;      /* empty for a GGUF file, whose origin has the list */
     logical_tensor *tensors; /* sorted by name */
     size_t count;
 };
@@ -19,20 +22,34 @@ static const struct {
     bool (*recognize)(const storage_context *context, logical_tensor *tensor, sluice_error *error);
 } schemes[] = {
     {DTYPE_E4M3, "", fp8_recognize},
-    {DTYPE_U8, "_blocks", mxfp4_recognize},
+    {DTYPE_U8, "_blocks", fp4_blocks_recognize},
+    {DTYPE_U8, ".weight", fp4_recognize},
+    {DTYPE_I8, ".weight", fp4_recognize},
+    {DTYPE_U8, ".weight_packed", fp4_recognize},
     {DTYPE_I32, ".qweight", gptq_or_awq_recognize},
     {DTYPE_I32, ".weight_packed", packed_recognize},
 };
 
-static rows_reader *const readers[STORAGE_OTHER] = {
-    [STORAGE_F32] = plain_read, [STORAGE_F16] = plain_read,   [STORAGE_BF16] = plain_read,
-    [STORAGE_FP8] = fp8_read,   [STORAGE_MXFP4] = mxfp4_read, [STORAGE_GPTQ] = int4_read,
-    [STORAGE_AWQ] = int4_read,  [STORAGE_PACKED] = int4_read,
+static rows_reader read_through_spans;
+
+static const struct {
+    rows_reader *rows;
+    spans_reader *spans;
+} readers[STORAGE_OTHER] = {
+    [STORAGE_F32] = {plain_read, NULL},
+    [STORAGE_F16] = {plain_read, NULL},
+    [STORAGE_BF16] = {plain_read, NULL},
+    [STORAGE_FP8] = {fp8_read, NULL},
+    [STORAGE_FP4] = {read_through_spans, fp4_read_spans},
+    [STORAGE_GPTQ] = {int4_read, int4_read_spans},
+    [STORAGE_AWQ] = {int4_read, int4_read_spans},
+    [STORAGE_PACKED] = {int4_read, int4_read_spans},
+    [STORAGE_BLOCKS] = {read_through_spans, blocks_read_spans},
 };
 
 /* Refuses an unknown quantization method, which might use the same tensor names with another meaning. */
 static bool find_settings(const json_t *config, const json_t **settings, sluice_error *error) {
-    static const char *const methods[] = {"fp8", "mxfp4", "gptq", "awq", "compressed-tensors"};
+    static const char *const methods[] = {"fp8", "mxfp4", "gptq", "awq", "compressed-tensors", "modelopt"};
     *settings = json_member(config, "quantization_config");
     if (!*settings)
         *settings = json_member(json_member(config, "text_config"), "quantization_config");
@@ -43,7 +60,7 @@ static bool find_settings(const json_t *config, const json_t **settings, sluice_
     return fail(
         error, SLUICE_E_UNSUPPORTED,
         "config.json: weights quantized by \"%s\" cannot be read; convert a release in bf16, f16, f32, "
-        "FP8, MXFP4, or int4 from GPTQ, AWQ or compressed-tensors",
+        "FP8, MXFP4, NVFP4, or int4 from GPTQ, AWQ or compressed-tensors",
         method);
 }
 
@@ -63,6 +80,10 @@ static bool recognize(const storage_context *context, const stored_tensor *data,
                                     .columns = data->columns,
                                     .stored_bytes = data->size};
     memcpy(tensor->facts.shape, data->shape, sizeof data->shape);
+    if (data->blocks) {
+        tensor->facts.storage = STORAGE_BLOCKS;
+        tensor->facts.codes = data->blocks->codes;
+    }
     for (size_t i = 0; data->size && !data->hidden && i < COUNT_OF(schemes); i++)
         if (data->type == schemes[i].type && string_ends_with(data->name, schemes[i].ending))
             return schemes[i].recognize(context, tensor, error) ||
@@ -95,17 +116,17 @@ static bool hide_parts_and_sort(checkpoint *source, sluice_error *error) {
 }
 
 static bool load(checkpoint *source, origin *from, const json_t *config, sluice_error *error) {
-    storage_context context = {.stored = &source->stored};
+    storage_context context = {.stored = from->gguf ? &from->gguf->tensors : &source->stored};
     if (!find_settings(config, &context.settings, error))
         return fail_in(error, "%s", from->name);
-    if (!shards_load(from, &source->stored, error))
+    if (!from->gguf && !shards_load(from, &source->stored, error))
         return false;
-    source->tensors = calloc(source->stored.count + 1, sizeof *source->tensors);
+    source->tensors = calloc(context.stored->count + 1, sizeof *source->tensors);
     if (!source->tensors)
         return fail_memory(error);
-    source->count = source->stored.count;
+    source->count = context.stored->count;
     for (size_t i = 0; i < source->count; i++)
-        if (!recognize(&context, &source->stored.items[i], &source->tensors[i], error))
+        if (!recognize(&context, &context.stored->items[i], &source->tensors[i], error))
             return false;
     return hide_parts_and_sort(source, error);
 }
@@ -150,6 +171,26 @@ static bool all_finite(const float *values, size_t count) {
     return carried >> 31 == 0;
 }
 
+static bool refuse_not_finite(const logical_tensor *tensor, sluice_error *error) {
+    return fail(error, SLUICE_E_FORMAT,
+                "%s: tensor %s holds a weight that is not finite (NaN or infinity); the checkpoint is "
+                "damaged, so download it again or tell its publisher",
+                tensor->data->file->path, tensor->facts.name);
+}
+
+/* For schemes whose rows are whole spans. */
+static bool read_through_spans(const logical_tensor *tensor, uint64_t first, uint64_t count, float *values,
+                               sluice_error *error) {
+    size_t span_count = count * tensor->facts.columns / SPAN_COLUMNS;
+    code_span *spans = malloc(span_count * sizeof *spans);
+    bool ok =
+        spans ? readers[tensor->facts.storage].spans(tensor, first, count, spans, error) : fail_memory(error);
+    if (ok)
+        spans_to_floats(tensor->facts.codes.levels, spans, span_count, values);
+    free(spans);
+    return ok;
+}
+
 bool checkpoint_read_rows(const checkpoint *source, const source_tensor *tensor, uint64_t first,
                           uint64_t count, float *values, sluice_error *error) {
     const logical_tensor *logical = &source->tensors[tensor->index];
@@ -162,16 +203,17 @@ bool checkpoint_read_rows(const checkpoint *source, const source_tensor *tensor,
                     tensor->rows);
     if (count == 0 || tensor->columns == 0)
         return true;
-    if (!readers[tensor->storage](logical, first, count, values, error))
-        return false;
-    return all_finite(values, count * tensor->columns) ||
-           fail(error, SLUICE_E_FORMAT,
-                "%s: tensor %s holds a weight that is not finite (NaN or infinity); the checkpoint is "
-                "damaged, so download it again or tell its publisher",
-                path, tensor->name);
+    return readers[tensor->storage].rows(logical, first, count, values, error) &&
+           (all_finite(values, count * tensor->columns) || refuse_not_finite(logical, error));
 }
 
-bool checkpoint_read_q4(const checkpoint *source, const source_tensor *tensor, const q4_request *request,
-                        sluice_error *error) {
-    return int4_read_q4(&source->tensors[tensor->index], request, error);
+bool checkpoint_read_spans(const checkpoint *source, const source_tensor *tensor, uint64_t first,
+                           uint64_t count, code_span *spans, sluice_error *error) {
+    const logical_tensor *logical = &source->tensors[tensor->index];
+    if (!readers[tensor->storage].spans(logical, first, count, spans, error))
+        return false;
+    for (size_t i = 0; i < count * ceil_div(tensor->columns, SPAN_COLUMNS); i++)
+        if (!isfinite(spans[i].scale) || !isfinite(spans[i].offset))
+            return refuse_not_finite(logical, error);
+    return true;
 }

@@ -1,9 +1,10 @@
-/* The weights of a Hugging Face checkpoint, as logical tensors.
+/* The weights of a Hugging Face checkpoint or a GGUF file, as logical tensors.
  *
  * A logical tensor is what the model means, however it is stored:
  *
  *   X.weight + X.weight_scale_inv                 FP8                  X.weight [out, in]
  *   X_blocks + X_scales                           MXFP4                X        [experts, out, in]
+ *   X.weight or X.weight_packed + scales          MXFP4, NVFP4         X.weight [out, in]
  *   X.qweight + X.qzeros + X.scales (+ X.g_idx)   GPTQ, AWQ            X.weight [out, in]
  *   X.weight_packed + X.weight_scale + ...        compressed-tensors   X.weight [out, in]
  *
@@ -11,7 +12,7 @@
 #ifndef CONVERT_SOURCE_CHECKPOINT_H
 #define CONVERT_SOURCE_CHECKPOINT_H
 
-#include "convert/quantize.h"
+#include "convert/source/codes.h"
 #include "convert/source/origin.h"
 
 enum { MAX_RANK = 8 };
@@ -21,10 +22,11 @@ typedef enum {
     STORAGE_F16,
     STORAGE_BF16,
     STORAGE_FP8,
-    STORAGE_MXFP4, /* [experts, out, in], whereas gpt-oss's unquantized experts are [experts, in, out] */
+    STORAGE_FP4,
     STORAGE_GPTQ,
     STORAGE_AWQ,
     STORAGE_PACKED, /* compressed-tensors */
+    STORAGE_BLOCKS, /* GGUF's quantized types */
     STORAGE_OTHER,  /* integers and the like, which can be skipped but not read */
 } tensor_storage;
 
@@ -36,7 +38,7 @@ typedef struct {
     uint64_t shape[MAX_RANK];
     uint64_t rows, columns; /* the last dimension is the columns, and all others make up the rows */
     uint64_t stored_bytes;  /* scales included */
-    bool exact_int4;        /* checkpoint_read_q4() applies */
+    code_format codes;
 } source_tensor;
 
 typedef struct checkpoint checkpoint;
@@ -57,17 +59,9 @@ const source_tensor *checkpoint_find(const checkpoint *source, const char *name)
 bool checkpoint_read_rows(const checkpoint *source, const source_tensor *tensor, uint64_t first,
                           uint64_t count, float *values, sluice_error *error);
 
-typedef struct {
-    uint64_t first, count; /* of the rows */
-    void *tiles;           /* receives them */
-    float *scratch;        /* for count * columns */
-    quantize_loss *loss;   /* is added to */
-    bool *requantized;     /* is set, but never cleared */
-} q4_request;
-
-/* Repacks rows of a tensor with `exact_int4` as q4, without loss. If the data turns out to have reordered
- * inputs or a scale that f16 cannot hold, which the headers do not show, the rows are quantized again. */
-bool checkpoint_read_q4(const checkpoint *source, const source_tensor *tensor, const q4_request *request,
-                        sluice_error *error);
+/* The same rows as ceil(columns / SPAN_COLUMNS) spans each, for a tensor whose `codes.group` is a multiple of
+ * SPAN_COLUMNS. If its data shows that the groups are scattered after all, that is SLUICE_E_UNSUPPORTED. */
+bool checkpoint_read_spans(const checkpoint *source, const source_tensor *tensor, uint64_t first,
+                           uint64_t count, code_span *spans, sluice_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* Weights stored as floats: whole, as FP8 with a scale for each block, or as MXFP4. */
+/* Weights stored as floats: whole, or as FP8 with a scale for each block. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include "base/half.h"
 #include "convert/source/storage.h"
 
-enum { WIDEN_BATCH = 2048, FP8_BLOCK = 128, MXFP4_BLOCK = 32 };
+enum { WIDEN_BATCH = 2048, FP8_BLOCK = 128 };
 
 /* Without branches, so that it vectorizes. */
 static float e4m3_to_f32(uint8_t byte) {
@@ -18,7 +18,7 @@ static float e4m3_to_f32(uint8_t byte) {
     return f32_from_bits(bits | (uint32_t)(byte & 0x80) << 24);
 }
 
-static float e8m0_to_f32(uint8_t byte) {
+float e8m0_to_f32(uint8_t byte) {
     return byte == 0xff ? NAN : byte == 0 ? 0x1p-127f : f32_from_bits((uint32_t)byte << 23);
 }
 
@@ -94,6 +94,8 @@ bool fp8_recognize(const storage_context *context, logical_tensor *tensor, sluic
     tensor->scales = claim_part(context, tensor, "", "_scale_inv");
     if (!tensor->scales)
         tensor->scales = claim_part(context, tensor, "", "_scale");
+    if (!tensor->scales && string_ends_with(facts->name, ".weight"))
+        tensor->scales = claim_part(context, tensor, "weight", "scale");
     if (!holds_floats(tensor->scales))
         return fail(error, SLUICE_E_FORMAT, "it is FP8, but has no floating-point _scale_inv beside it");
 
@@ -130,46 +132,5 @@ bool fp8_read(const logical_tensor *tensor, uint64_t first, uint64_t count, floa
         scale_row(values + row * columns, columns,
                   scales + (scale_row_of(tensor, first + row) - top) * across, tensor->block_columns);
     free(scales);
-    return ok;
-}
-
-/* ---- MXFP4 ---- */
-
-bool mxfp4_recognize(const storage_context *context, logical_tensor *tensor, sluice_error *error) {
-    const stored_tensor *blocks = tensor->data;
-    const stored_tensor *scales = tensor->scales = claim_part(context, tensor, "_blocks", "_scales");
-    if (!scales || dtype_bytes(scales->type) != 1 || blocks->columns != MXFP4_BLOCK / 2 || blocks->rank < 2 ||
-        scales->rank != blocks->rank - 1 ||
-        memcmp(scales->shape, blocks->shape, scales->rank * sizeof *scales->shape) != 0)
-        return fail(error, SLUICE_E_FORMAT,
-                    "MXFP4 needs blocks of 16 bytes, and _scales with a byte for each");
-    source_tensor *facts = &tensor->facts;
-    facts->storage = STORAGE_MXFP4;
-    facts->shape[--facts->rank] = 0;
-    facts->rows = scales->rows;
-    facts->columns = facts->shape[facts->rank - 1] = scales->columns * MXFP4_BLOCK;
-    return rename_tensor(tensor, "_blocks", "", error);
-}
-
-bool mxfp4_read(const logical_tensor *tensor, uint64_t first, uint64_t count, float *values,
-                sluice_error *error) {
-    static const float e2m1[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-    const size_t block_bytes = MXFP4_BLOCK / 2;
-    const stored_tensor *data = tensor->data, *scales = tensor->scales;
-    uint64_t start = first * scales->columns, blocks = count * scales->columns;
-    uint8_t *exponents = malloc(blocks * (1 + block_bytes));
-    if (!exponents)
-        return fail_memory(error);
-    uint8_t *codes = exponents + blocks;
-    bool ok = origin_read(scales->file, scales->offset + start, exponents, blocks, error) &&
-              origin_read(data->file, data->offset + start * block_bytes, codes, blocks * block_bytes, error);
-    for (uint64_t block = 0; ok && block < blocks; block++) {
-        float scale = e8m0_to_f32(exponents[block]);
-        for (size_t i = 0; i < block_bytes; i++, codes++) {
-            *values++ = e2m1[*codes & 15] * scale;
-            *values++ = e2m1[*codes >> 4] * scale;
-        }
-    }
-    free(exponents);
     return ok;
 }

@@ -4,7 +4,9 @@
 #include <stdlib.h>
 
 #include "base/checked.h"
+#include "base/path.h"
 #include "base/sniff.h"
+#include "convert/source/gguf/header.h"
 
 static bool open_file(origin_file *file, const char *name, sluice_error *error) {
     (void)name;
@@ -26,7 +28,8 @@ static void close_file(origin_file *file) {
     os_close(file->local);
 }
 
-static bool refuse_file(const char *path, sluice_error *error) {
+/* Goes by the content, since Ollama names its files by their hash. */
+static bool check_is_gguf(const char *path, sluice_error *error) {
     os_file *file = os_open(path, OS_READ, error);
     if (!file)
         return false;
@@ -34,9 +37,13 @@ static bool refuse_file(const char *path, sluice_error *error) {
     size_t size = min_u64(sizeof start, os_file_size(file));
     bool ok = os_read(file, 0, start, size, error);
     os_close(file);
+    if (ok && is_gguf(start, size))
+        return true;
     return ok && check_not_foreign(path, start, size, error) &&
            fail(error, SLUICE_E_FORMAT,
-                "%s is a file; give the folder that holds config.json and the .safetensors files", path);
+                "%s is a file, and not GGUF; give the folder that holds config.json and the .safetensors "
+                "files",
+                path);
 }
 
 bool folder_start(origin *self, const char *path, sluice_error *error) {
@@ -44,10 +51,13 @@ bool folder_start(origin *self, const char *path, sluice_error *error) {
     os_kind kind = os_path_kind(path);
     if (kind == OS_MISSING)
         return fail(error, SLUICE_E_NOT_FOUND,
-                    "%s: there is no such folder; a model on the hub is written hf:ORG/NAME", path);
-    if (kind != OS_FOLDER)
-        return refuse_file(path, error);
+                    "%s: there is no such folder or file; a model on the hub is written hf:ORG/NAME", path);
+    bool is_file = kind != OS_FOLDER;
+    if (is_file && !check_is_gguf(path, error))
+        return false;
     self->methods = &methods;
     self->name = string_copy(path);
-    return self->name || fail_memory(error);
+    self->root = is_file ? path_folder(path) : string_copy(path);
+    self->gguf_name = is_file ? string_copy(path_name(path)) : NULL;
+    return (self->name && self->root && (self->gguf_name || !is_file)) || fail_memory(error);
 }

@@ -130,38 +130,56 @@ static bool is_commit(const char *revision) {
     return digits >= MIN_COMMIT_DIGITS && !revision[digits];
 }
 
-static bool parse_name(hub *self, const char *name, sluice_error *error) {
+/* What follows ORG/NAME is the path of a GGUF file. It may not lead to another repository. */
+static bool split_off_file(origin *self, char *repository, sluice_error *error) {
+    char *first = strchr(repository, '/'), *second = first ? strchr(first + 1, '/') : NULL;
+    const char *suffix = second ? strrchr(second, '.') : NULL;
+    if (!suffix || !string_equal_ignoring_case(suffix, ".gguf") || strstr(second, "/."))
+        return true;
+    *second = '\0';
+    self->gguf_name = string_copy(second + 1);
+    return self->gguf_name || fail_memory(error);
+}
+
+static bool parse_name(origin *self, const char *name, sluice_error *error) {
+    hub *state = self->hub;
     size_t length = strcspn(name, "@");
-    self->repository = string_copy_bytes(name, length);
-    self->revision = string_copy(name[length] ? name + length + 1 : "main");
-    if (!self->repository || !self->revision)
+    state->repository = string_copy_bytes(name, length);
+    state->revision = string_copy(name[length] ? name + length + 1 : "main");
+    if (!state->repository || !state->revision)
         return fail_memory(error);
-    return (is_repository_name(self->repository) && *self->revision && *self->revision != '.') ||
-           fail(error, SLUICE_E_ARGUMENT, "hf:%s is not of the form hf:ORG/NAME or hf:ORG/NAME@REVISION",
-                name);
+    return split_off_file(self, state->repository, error) &&
+           ((is_repository_name(state->repository) && *state->revision && *state->revision != '.') ||
+            fail(error, SLUICE_E_ARGUMENT,
+                 "hf:%s is not of the form hf:ORG/NAME or hf:ORG/NAME/FILE.gguf, with or without @REVISION",
+                 name));
 }
 
 static bool set_name(origin *self, sluice_error *error) {
     const hub *state = self->hub;
+    const char *file = self->gguf_name;
     free(self->name);
-    self->name = string_format("hf:%s@%s", state->repository, state->revision);
-    return self->name || fail_memory(error);
+    free(self->root);
+    self->name =
+        string_format("hf:%s%s%s@%s", state->repository, file ? "/" : "", file ? file : "", state->revision);
+    self->root = string_format("hf:%s@%s", state->repository, state->revision);
+    return (self->name && self->root) || fail_memory(error);
 }
 
 /* A branch may move during the hours that a conversion takes, so all reads name the commit instead. */
 static bool pin_commit(origin *self, sluice_error *error) {
     hub *state = self->hub;
-    remote_file probe = {.label = self->name, .url = url_of(state, "config.json"), .size = UINT64_MAX};
+    const char *file = self->gguf_name ? self->gguf_name : "config.json";
+    remote_file probe = {.label = self->name, .url = url_of(state, file), .size = UINT64_MAX};
     uint8_t byte;
     bool ok = probe.url ? download(&state->network, &probe, 0, &byte, 1, error) : fail_memory(error);
     remote_file_finish(&probe);
     if (!ok)
         return error->status == SLUICE_E_NOT_FOUND &&
-               fail(
-                   error, SLUICE_E_NOT_FOUND,
-                   "%s: there is no such model, or it has no config.json; check the name, and that it is the "
-                   "safetensors release and not GGUF",
-                   self->name);
+               fail(error, SLUICE_E_NOT_FOUND,
+                    "%s: there is no such model, or it has no %s; check the name (a GGUF release is written "
+                    "hf:ORG/NAME/FILE.gguf)",
+                    self->name, file);
     if (!is_commit(probe.commit)) {
         if (!is_commit(state->revision))
             parallel_job_note(self->parallel, "%s cannot be pinned: the server does not tell the commit",
@@ -197,7 +215,7 @@ bool hub_start(origin *self, const char *repository, sluice_error *error) {
     self->methods = &methods;
     state->lock = os_mutex_new();
     parallel_job_begin_stage(self->parallel, "connecting", 0, 0);
-    return (state->lock || fail_memory(error)) && parse_name(state, repository, error) &&
+    return (state->lock || fail_memory(error)) && parse_name(self, repository, error) &&
            set_name(self, error) && downloader_start(&state->network, self->parallel, error) &&
            pin_commit(self, error);
 }

@@ -5,10 +5,8 @@
  *   AWQ                  [in, out / 8]     [groups, out / 8]     [groups, out]
  *   compressed-tensors   [out, in / 8]     [out / 8, groups]     [out, groups]
  */
-#include <math.h>
 #include <stdlib.h>
-
-#include "base/half.h"
+#include <string.h>
 
 #include "convert/source/storage.h"
 
@@ -61,7 +59,8 @@ static bool describe(logical_tensor *tensor, const json_t *settings, uint64_t ro
     source_tensor *facts = &tensor->facts;
     facts->rows = facts->shape[0] = rows;
     facts->columns = facts->shape[1] = columns;
-    facts->exact_int4 = groups == 1 || tensor->block_columns % GROUP_SIZE == 0;
+    facts->codes = (code_format){.name = "int4", .bits = 4};
+    facts->codes.group = groups == 1 ? WHOLE_ROW : (uint32_t)tensor->block_columns;
     return true;
 }
 
@@ -88,7 +87,7 @@ bool gptq_or_awq_recognize(const storage_context *context, logical_tensor *tenso
         return false;
     if (groups > 1 && json_is_true(json_member(settings, "desc_act")) &&
         !json_is_true(json_member(settings, "static_groups")))
-        tensor->facts.exact_int4 = false;
+        tensor->facts.codes.group = 0;
     return rename_tensor(tensor, "qweight", "weight", error);
 }
 
@@ -112,7 +111,7 @@ bool packed_recognize(const storage_context *context, logical_tensor *tensor, sl
     if (!describe(tensor, NULL, codes->rows, codes->columns * WORD_NIBBLES, scales->columns, error))
         return false;
     if (tensor->column_groups)
-        tensor->facts.exact_int4 = false;
+        tensor->facts.codes.group = 0;
     return rename_tensor(tensor, "_packed", "", error);
 }
 
@@ -262,8 +261,8 @@ static bool unpack(const logical_tensor *tensor, uint64_t first, uint64_t count,
                         error);
 }
 
-static void dequantize(const unpacked_rows *rows, uint64_t first, uint64_t count, float *values) {
-    for (uint64_t row = first; row < first + count; row++) {
+static void dequantize(const unpacked_rows *rows, float *values) {
+    for (uint64_t row = 0; row < rows->count; row++) {
         const uint8_t *codes = rows->codes + row * rows->columns;
         for (uint64_t column = 0; column < rows->columns; column++) {
             uint64_t group = row * rows->groups + rows->group_of[column];
@@ -277,12 +276,10 @@ bool int4_read(const logical_tensor *tensor, uint64_t first, uint64_t count, flo
     unpacked_rows rows;
     bool ok = unpack(tensor, first, count, &rows, error);
     if (ok)
-        dequantize(&rows, 0, count, values);
+        dequantize(&rows, values);
     free_rows(&rows);
     return ok;
 }
-
-/* ---- Repacking ---- */
 
 static bool groups_are_in_order(const logical_tensor *tensor, const unpacked_rows *rows) {
     for (uint64_t column = 0; column < rows->columns; column++)
@@ -291,46 +288,25 @@ static bool groups_are_in_order(const logical_tensor *tensor, const unpacked_row
     return true;
 }
 
-static bool narrow_exactly(const float *scales, size_t count, uint16_t *halves) {
-    for (size_t i = 0; i < count; i++) {
-        halves[i] = f32_to_f16(scales[i]);
-        if (!isfinite(scales[i]) || f16_to_f32(halves[i]) != scales[i])
-            return false;
-    }
-    return true;
-}
-
-/* Decides band by band, so that the bytes do not depend on how many rows are read at once. */
-static bool repack(const logical_tensor *tensor, const unpacked_rows *rows, const q4_request *request,
-                   sluice_error *error) {
-    uint16_t *halves = calloc(TILE_ROWS * rows->groups, sizeof *halves);
-    bool ok = halves || fail_memory(error), ordered = groups_are_in_order(tensor, rows);
-    uint8_t *tiles = request->tiles;
-    for (uint64_t row = 0; ok && row < rows->count; row += TILE_ROWS) {
-        int4_rows band = {.codes = rows->codes + row * rows->columns,
-                          .scales = halves,
-                          .zeros = rows->zeros + row * rows->groups,
-                          .rows = (uint32_t)min_u64(TILE_ROWS, rows->count - row),
-                          .columns = (uint32_t)rows->columns,
-                          .group_size = (uint32_t)tensor->block_columns};
-        if (ordered && narrow_exactly(rows->scales + row * rows->groups, band.rows * rows->groups, halves)) {
-            ok = repack_int4(&band, tiles, error);
-        } else {
-            *request->requantized = true;
-            dequantize(rows, row, band.rows, request->scratch);
-            ok = quantize_rows(WEIGHT_Q4, request->scratch, band.rows, band.columns, NULL, tiles,
-                               request->loss, error);
+static void cut_into_spans(const unpacked_rows *rows, code_span *span) {
+    for (uint64_t row = 0; row < rows->count; row++)
+        for (uint64_t column = 0; column < rows->columns; column += SPAN_COLUMNS, span++) {
+            uint64_t group = row * rows->groups + rows->group_of[column];
+            float scale = rows->scales[group];
+            *span = (code_span){.scale = scale, .offset = scale * (float)rows->zeros[group]};
+            memcpy(span->codes, rows->codes + row * rows->columns + column,
+                   min_u64(SPAN_COLUMNS, rows->columns - column));
         }
-        tiles += matrix_bytes(WEIGHT_Q4, band.rows, band.columns);
-    }
-    free(halves);
-    return ok || fail_in(error, "%s: tensor %s", tensor->data->file->path, tensor->facts.name);
 }
 
-bool int4_read_q4(const logical_tensor *tensor, const q4_request *request, sluice_error *error) {
+bool int4_read_spans(const logical_tensor *tensor, uint64_t first, uint64_t count, code_span *spans,
+                     sluice_error *error) {
     unpacked_rows rows;
-    bool ok =
-        unpack(tensor, request->first, request->count, &rows, error) && repack(tensor, &rows, request, error);
+    bool ok = unpack(tensor, first, count, &rows, error) &&
+              (groups_are_in_order(tensor, &rows) ||
+               fail(error, SLUICE_E_UNSUPPORTED, "tensor %s has reordered inputs", tensor->facts.name));
+    if (ok)
+        cut_into_spans(&rows, spans);
     free_rows(&rows);
     return ok;
 }

@@ -7,6 +7,7 @@
 #include "base/path.h"
 #include "base/size.h"
 #include "base/sniff.h"
+#include "convert/source/gguf/gguf.h"
 
 bool origin_is_hub(const char *source) {
     return string_starts_with(source, "hf:") || string_starts_with(source, "HF:");
@@ -16,9 +17,10 @@ static bool start(origin *self, const char *source, sluice_error *error) {
     self->lock = os_mutex_new();
     if (!self->lock)
         return fail_memory(error);
-    if (origin_is_hub(source))
-        return hub_start(self, source + strlen("hf:"), error);
-    return folder_start(self, source, error);
+    if (!(origin_is_hub(source) ? hub_start(self, source + strlen("hf:"), error)
+                                : folder_start(self, source, error)))
+        return false;
+    return !self->gguf_name || (self->gguf = gguf_open(self, error));
 }
 
 origin *origin_create(const char *source, parallel_job *parallel, sluice_error *error) {
@@ -51,7 +53,10 @@ void origin_free(origin *self) {
     if (self->methods && self->methods->finish)
         self->methods->finish(self);
     os_mutex_free(self->lock);
+    gguf_close(self->gguf);
     free(self->name);
+    free(self->root);
+    free(self->gguf_name);
     free(self);
 }
 
@@ -61,7 +66,7 @@ bool origin_open(origin *self, const char *name, const origin_file **file, sluic
     if (!opened)
         return fail_memory(error);
     opened->origin = self;
-    opened->path = path_join(self->name, name);
+    opened->path = path_join(self->root, name);
     if (!(opened->path ? self->methods->open(opened, name, error) : fail_memory(error))) {
         free_file(opened);
         return error->status == SLUICE_E_NOT_FOUND;
@@ -79,9 +84,20 @@ bool origin_read(const origin_file *file, uint64_t offset, void *data, size_t si
     return size == 0 || file->origin->methods->read(file, offset, data, size, error);
 }
 
+static bool make_text(const origin *self, const char *name, uint64_t limit, byte_buffer *text,
+                      sluice_error *error) {
+    return (gguf_make_file(self->gguf, name, text, error) &&
+            (text->size <= limit ||
+             fail(error, SLUICE_E_LIMIT, "it makes a %s of %s, past the limit of %s for such a file", name,
+                  size_format(text->size).text, size_format(limit).text))) ||
+           fail_in(error, "%s", self->name);
+}
+
 bool origin_read_text(origin *self, const char *name, uint64_t limit, byte_buffer *text,
                       sluice_error *error) {
     *text = (byte_buffer){0};
+    if (self->gguf)
+        return make_text(self, name, limit, text, error);
     const origin_file *file;
     if (!origin_open(self, name, &file, error))
         return false;

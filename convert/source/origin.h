@@ -1,4 +1,5 @@
-/* Where a checkpoint's files come from. folder.c and hub.c stand behind this one interface. */
+/* Where a checkpoint's files come from. folder.c and hub.c stand behind this one interface.
+ * A GGUF file stands for a whole checkpoint, whose text files are made from its metadata. */
 #ifndef CONVERT_SOURCE_ORIGIN_H
 #define CONVERT_SOURCE_ORIGIN_H
 
@@ -30,10 +31,13 @@ typedef struct {
 struct origin {
     const origin_methods *methods;
     parallel_job *parallel;
-    char *name;         /* the folder's path, or hf:ORG/NAME@COMMIT */
-    void *hub;          /* NULL for a folder */
-    os_mutex *lock;     /* guards `files` */
-    origin_file *files; /* all that were opened */
+    char *name;              /* the path, or hf:ORG/NAME[/FILE]@COMMIT */
+    char *root;              /* what its files' names are joined to */
+    char *gguf_name;         /* within the root; NULL if the source is a whole folder or repository */
+    struct gguf_model *gguf; /* likewise */
+    void *hub;               /* NULL for a folder */
+    os_mutex *lock;          /* guards `files` */
+    origin_file *files;      /* all that were opened */
 };
 
 /* These set up an origin that has its parallel job and its lock. */
@@ -42,7 +46,7 @@ bool hub_start(origin *self, const char *repository, sluice_error *error);
 
 bool origin_is_hub(const char *source);
 
-/* `source` is a folder or hf:ORG/NAME[@REVISION]. */
+/* `source` is a folder, a GGUF file or hf:ORG/NAME[/FILE][@REVISION]. */
 origin *origin_create(const char *source, parallel_job *parallel, sluice_error *error);
 void origin_free(origin *self);
 

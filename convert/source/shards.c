@@ -18,15 +18,6 @@ typedef struct {
     stored_list *tensors;
 } shard_set;
 
-static int by_name(const void *left, const void *right) {
-    return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
-}
-
-stored_tensor *shards_find(const stored_list *tensors, const char *name) {
-    stored_tensor key = {.name = (char *)name};
-    return tensors->count ? bsearch(&key, tensors->items, tensors->count, sizeof key, by_name) : NULL;
-}
-
 /* Whether a shard's name stays inside the checkpoint's folder. Windows' rules apply on every system. */
 static bool stays_inside(const char *name) {
     if (strpbrk(name, "\\:"))
@@ -83,7 +74,7 @@ static bool refuse_weightless(origin *from, sluice_error *error) {
     }
     return fail(error, SLUICE_E_NOT_FOUND,
                 "%s has neither " SINGLE_NAME " nor " INDEX_NAME
-                "; Sluice converts the safetensors release of a model, not GGUF or other formats",
+                "; give a model's safetensors release, or the name of a GGUF file",
                 from->name);
 }
 
@@ -139,19 +130,12 @@ static bool load_shard(void *context, unsigned worker, size_t index, sluice_erro
 
 static bool sort_and_check(const shard_set *shards, sluice_error *error) {
     stored_list *tensors = shards->tensors;
-    if (tensors->count)
-        qsort(tensors->items, tensors->count, sizeof *tensors->items, by_name);
-    for (size_t i = 1; i < tensors->count; i++) {
-        const stored_tensor *a = &tensors->items[i - 1], *b = &tensors->items[i];
-        if (by_name(a, b) == 0)
-            return fail(error, SLUICE_E_FORMAT,
-                        "tensor %s is in both %s and %s; move away the file that does not belong", a->name,
-                        a->file->path, b->file->path);
-    }
+    if (!stored_list_sort(tensors, error))
+        return false;
     const char *name;
     json_t *shard;
     json_object_foreach((json_t *)shards->weight_map, name, shard) {
-        if (!shards_find(tensors, name))
+        if (!stored_list_find(tensors, name))
             return fail(error, SLUICE_E_FORMAT,
                         "%s: the index puts tensor %s in %s, which lacks it; download both again",
                         shards->from->name, name, json_string_value(shard));

@@ -5,12 +5,8 @@
 #include "convert/source/safetensors.h"
 
 #define MAX_INDEX_BYTES (64 * MIB)
-enum { MAX_SHARDS = 4096 };
 
 /* Reads every header, and sorts the tensors by name. The caller frees them, after a failure too. */
 bool shards_load(origin *from, stored_list *tensors, sluice_error *error);
-
-/* NULL if absent. */
-stored_tensor *shards_find(const stored_list *tensors, const char *name);
 
 #endif

@@ -10,11 +10,16 @@ static void replace_ending(const logical_tensor *tensor, const char *ending, con
     snprintf(name, PART_NAME_SIZE, "%.*s%s", (int)(strlen(whole) - strlen(ending)), whole, suffix);
 }
 
-const stored_tensor *claim_part(const storage_context *context, logical_tensor *tensor, const char *ending,
-                                const char *suffix) {
+stored_tensor *find_part(const storage_context *context, const logical_tensor *tensor, const char *ending,
+                         const char *suffix) {
     char name[PART_NAME_SIZE];
     replace_ending(tensor, ending, suffix, name);
-    stored_tensor *part = shards_find(context->stored, name);
+    return stored_list_find(context->stored, name);
+}
+
+const stored_tensor *claim_part(const storage_context *context, logical_tensor *tensor, const char *ending,
+                                const char *suffix) {
+    stored_tensor *part = find_part(context, tensor, ending, suffix);
     if (part) {
         part->hidden = true;
         tensor->facts.stored_bytes += part->size;

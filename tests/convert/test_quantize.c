@@ -1,3 +1,4 @@
+#include "convert/repack.h"
 #include "tests/support/test.h"
 
 #include <float.h>
@@ -200,22 +201,23 @@ static void int4_is_repacked_exactly(void **state) {
     for (size_t i = 0; i < COUNT_OF(codes); i++)
         codes[i] = random_below(&generator, 16);
     for (size_t i = 0; i < COUNT_OF(zeros); i++) {
-        zeros[i] = random_below(&generator, 16);
+        zeros[i] = 16 * random_below(&generator, 16);
         scales[i] = f32_to_f16(random_gaussian(&generator));
     }
-    int4_rows source = {codes, scales, zeros, HEIGHT, WIDTH, GROUP};
-    assert_ok(repack_int4(&source, encoded, &error), &error);
+    coded_rows source = {codes, scales, zeros, HEIGHT, WIDTH, GROUP};
+    assert_ok(repack_codes(WEIGHT_Q4, &source, encoded, &error), &error);
     decode(WEIGHT_Q4, HEIGHT, WIDTH);
     for (size_t i = 0; i < COUNT_OF(codes); i++) {
         size_t group = i / WIDTH * GROUPS + i % WIDTH / GROUP;
-        assert_true(decoded[i] == f16_to_f32(scales[group]) * (codes[i] - zeros[group]));
+        assert_true(decoded[i] == f16_to_f32(scales[group]) * (codes[i] - zeros[group] / 16));
     }
     assert_zero_padding(WEIGHT_Q4, HEIGHT, WIDTH);
 
     scales[5] = f32_to_f16(INFINITY);
-    assert_fails(repack_int4(&source, encoded, &error), &error, SLUICE_E_FORMAT, "not finite");
+    assert_fails(repack_codes(WEIGHT_Q4, &source, encoded, &error), &error, SLUICE_E_FORMAT, "not finite");
     source.group_size = 32;
-    assert_fails(repack_int4(&source, encoded, &error), &error, SLUICE_E_ARGUMENT, "groups of 32");
+    assert_fails(repack_codes(WEIGHT_Q4, &source, encoded, &error), &error, SLUICE_E_ARGUMENT,
+                 "groups of 32");
 }
 
 int main(void) {

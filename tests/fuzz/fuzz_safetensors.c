@@ -29,10 +29,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     else
         os_remove(fuzz_path(index), NULL);
 
-    /* Weights that are int4 already have a way of their own into q4. */
-    bool int4 = parts.of[CONFIG].bytes && strstr(parts.of[CONFIG].bytes, "bits");
-    sluice_convert_options options = {
-        .experts = int4 ? "q4" : "f32", .trunk = "f32", .alignment = 4 * KIB, .threads = 1, .force = true};
+    /* Weights of 4 bits have a way of their own into the container, if no type is named. */
+    bool quantized = parts.of[CONFIG].bytes && strstr(parts.of[CONFIG].bytes, "quantization_config");
+    sluice_convert_options options = {.experts = quantized ? NULL : "f32",
+                                      .trunk = "f32",
+                                      .alignment = 4 * KIB,
+                                      .threads = 1,
+                                      .force = true};
     sluice_error error = {0};
     const char *path = fuzz_path("model.slab");
     if (accepted(sluice_convert(folder, path, &options, NULL, NULL, &error), &error)) {

@@ -20,6 +20,7 @@ from fuzz import seeds
 WORDS_FROM = {
     "config": "convert/family",
     "description": "container",
+    "gguf": "convert/source/gguf",
     "grammar": "runtime/text/grammar",
     "hub": "convert/source",
     "reply": "runtime/text/reply",

@@ -5,7 +5,7 @@ import json
 import random
 import struct
 
-from support import composed, models, packings, reciter, schema_cases, schemas, slab_reader, templates, text
+from support import composed, gguf_files, models, packings, reciter, schema_cases, schemas, slab_reader, templates, text
 from support.checkpoints import Stored, read_raw, read_tensors, write_checkpoint, write_safetensors
 from support.conversations import call, calls, result, say
 from support.syntaxes import SYNTAXES
@@ -115,12 +115,27 @@ def safetensors(sluice, folder):
     for scheme, settings in packings.SETTINGS.items():
         packers[scheme] = packings.int4(scheme, 64), settings | {"group_size": 64}
     packers["regrouped"] = packings.int4("awq", 32), packings.SETTINGS["awq"] | {"group_size": 32}
+    packers |= {name: (packings.fp4(name), {}) for name in ("mxfp4 deepseek", "nvfp4 modelopt", "nvfp4 packed")}
     for scheme, (pack, settings) in packers.items():
         packings.quantized_checkpoint(folder / scheme, pack, settings, hidden=64, experts=2, vocab=16)
         write_safetensors(folder / scheme / "model.safetensors", read_tensors(folder / scheme))
         header, settings, zeros = checkpoint_parts(folder / scheme, bytes(4))
         yield join(header, settings, zeros, {"weight_map": dict.fromkeys(list(header)[1:4], "shard.safetensors")})
     yield (models.checkpoint("llama") / "model.safetensors").read_bytes()[:600]
+
+
+def gguf(sluice, folder):
+    for family in models.FAMILIES:
+        metadata, tensors = gguf_files.from_checkpoint(gguf_files.recordable_checkpoint(family, folder / family))
+        hollow = {name: gguf_files.Tensor(30, tensor.shape, tensor.data[::2]) for name, tensor in tensors.items()}
+        yield join(gguf_files.pack(metadata, hollow)[0], MODERATE_WEIGHTS)
+    pieces = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["<s>", "a", "b", "ab", "\u2581", "\u2581ab"]}
+    pieces |= {"tokenizer.ggml.scores": [0.0, -1.0], "tokenizer.ggml.token_type": [3], "tokenizer.ggml.bos_token_id": 0}
+    metadata, tensors = gguf_files.moe(folder / "moe", hidden=256, width=32, experts=2, vocab=16)
+    for kind in gguf_files.TYPES:
+        blocks = gguf_files.quantize(dict(tensors), lambda _, kind=kind: kind)
+        yield join(gguf_files.pack(metadata | pieces, blocks)[0], MODERATE_WEIGHTS)
+    yield join(gguf_files.pack(metadata | {"split.no": 1, "split.count": 2}, {})[0], MODERATE_WEIGHTS)
 
 
 def tokenizer(sluice, folder):

@@ -129,9 +129,10 @@ def test_a_wrong_file_is_named_wherever_it_is_given(sluice, model, folder, tmp_p
     content, remedy = FOREIGN[kind]
     wrong = tmp_path / "wrong"
     wrong.write_bytes(content)
+    writers = ["synth", "export"] + ["convert"] * (content != GGUF)
     commands = [
         *((command, wrong) for command in ("inspect", "verify", "plan", "place")),
-        *((command, wrong, "-o", tmp_path / "out") for command in ("convert", "synth", "export")),
+        *((command, wrong, "-o", tmp_path / "out") for command in writers),
         ("run", wrong, "-p", "a"),
         ("run", model, "-p", "a", "--template", wrong),
         ("tokenize", model, "--chat", wrong),

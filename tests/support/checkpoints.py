@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
+DTYPES |= {"I8": "i1", "F8_E8M0": "u1"}
 
 
 class Stored(NamedTuple):
@@ -90,7 +91,7 @@ def write_checkpoint(folder, config, tensors, shards=1):
     return folder
 
 
-def moe_shapes(hidden=128, width=64, experts=4, vocab=300, layers=1):
+def moe_shapes(hidden=128, width=64, experts=4, vocab=300, layers=1, heads=4):
     """The config of a Qwen3 mixture of experts, and the shape of each tensor."""
     config = {
         "model_type": "qwen3_moe",
@@ -99,7 +100,7 @@ def moe_shapes(hidden=128, width=64, experts=4, vocab=300, layers=1):
         "intermediate_size": width,
         "max_position_embeddings": 256,
         "moe_intermediate_size": width,
-        "num_attention_heads": 4,
+        "num_attention_heads": heads,
         "num_experts": experts,
         "num_experts_per_tok": 2,
         "num_hidden_layers": layers,
@@ -112,10 +113,10 @@ def moe_shapes(hidden=128, width=64, experts=4, vocab=300, layers=1):
         "post_attention_layernorm": (hidden,),
         "self_attn.q_norm": (32,),
         "self_attn.k_norm": (32,),
-        "self_attn.q_proj": (128, hidden),
+        "self_attn.q_proj": (32 * heads, hidden),
         "self_attn.k_proj": (64, hidden),
         "self_attn.v_proj": (64, hidden),
-        "self_attn.o_proj": (hidden, 128),
+        "self_attn.o_proj": (hidden, 32 * heads),
         "mlp.gate": (experts, hidden),
     }
     parts = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}

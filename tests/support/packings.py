@@ -72,6 +72,37 @@ def int4(scheme, group, shuffled=False, scale_type="F16", smallest_scale=0.002):
     return pack
 
 
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
+
+
+def fp4(spelling):
+    """MXFP4 and NVFP4 with a tensor for each matrix."""
+
+    def pack(random, rows, columns):
+        codes = random.integers(0, 16, (rows, columns))
+        pairs = codes[:, 0::2] | codes[:, 1::2] << 4
+        name = "weight_packed" if spelling.endswith("packed") else "weight"
+        if spelling.startswith("mxfp4"):
+            exponents = random.integers(115, 130, (rows, columns // 32))
+            scales = 2.0 ** (exponents - 127)
+            if spelling == "mxfp4 deepseek":
+                parts = {name: store(pairs, "I8"), "scale": store(exponents, "F8_E8M0")}
+            else:
+                parts = {name: store(pairs, "U8"), "weight_scale": store(exponents, "U8")}
+        else:
+            blocks, factor = random.integers(0x58, 0x7F, (rows, columns // 16)), np.float32(random.uniform(1e-5, 1e-4))
+            parts = {name: store(pairs, "U8"), "weight_scale": store(blocks, "F8_E4M3")}
+            if spelling == "nvfp4 modelopt":
+                parts |= {"weight_scale_2": store(factor), "input_scale": store(1)}
+                scales = E4M3[blocks] * factor
+            else:
+                parts |= {"weight_global_scale": store([1 / factor]), "input_global_scale": store([1])}
+                scales = E4M3[blocks] / (1 / factor)
+        return parts, E2M1[codes] * scales.astype("f4").repeat(columns // scales.shape[1], 1)
+
+    return pack
+
+
 SETTINGS = {
     "gptq": {"quant_method": "gptq", "bits": 4},
     "gptq_v2": {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"},

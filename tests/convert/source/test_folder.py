@@ -189,10 +189,8 @@ def test_side_file_past_the_limit(sluice, single):
 
 
 def test_sources_that_are_no_checkpoint(sluice, tmp_path, single):
-    assert "no such folder" in refusal(sluice, tmp_path / "nothing")
+    assert "no such folder or file" in refusal(sluice, tmp_path / "nothing")
     assert "give the folder" in refusal(sluice, single / "model.safetensors")
-    (tmp_path / "model.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(100))
-    assert "GGUF" in refusal(sluice, tmp_path / "model.gguf")
     (single / "model.safetensors").unlink()
     assert "has neither model.safetensors nor" in refusal(sluice, single)
     (single / "pytorch_model.bin").write_bytes(b"PK\3\4")
