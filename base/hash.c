@@ -33,14 +33,24 @@ void hash_stream_reset(hash_stream *stream) {
     XXH3_64bits_reset((XXH3_state_t *)stream);
 }
 
-/* What is hashed has mostly just come from a drive, so memory is the limit, not the arithmetic. */
+/* What is hashed has mostly just come from a drive, so memory is the limit, not the arithmetic. Hints make
+ * Intel's cores half as fast again, and AMD's a fifth slower. */
+static bool prefetching_pays(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 void hash_stream_add(hash_stream *stream, const void *data, size_t size) {
     enum { PIECE = 2048 };
-    for (size_t at = 0; at < size; at += PIECE) {
-        const uint8_t *piece = (const uint8_t *)data + at;
-        prefetch_pages(piece, PIECE);
-        XXH3_64bits_update((XXH3_state_t *)stream, piece, min_u64(PIECE, size - at));
+    const uint8_t *at = data;
+    for (; prefetching_pays() && size > PIECE; at += PIECE, size -= PIECE) {
+        prefetch_pages(at, PIECE);
+        XXH3_64bits_update((XXH3_state_t *)stream, at, PIECE);
     }
+    XXH3_64bits_update((XXH3_state_t *)stream, at, size);
 }
 
 uint64_t hash_stream_digest(const hash_stream *stream) {
