@@ -23,6 +23,15 @@ typedef struct {
     size_t end;
 } item_run;
 
+/* Whoever lowers `unclaimed` owns an item, and the other fields stay as they are until it is finished. */
+typedef struct {
+    OWN_LINE _Atomic size_t unclaimed;
+    _Atomic uint32_t unfinished;
+    size_t items;
+    parallel_task *task;
+    const void *context;
+} side_job;
+
 struct thread_pool {
     OWN_LINE _Atomic uint32_t phase; /* odd while a loop may be joined */
     _Atomic uint32_t stopping;
@@ -35,6 +44,7 @@ struct thread_pool {
 
     OWN_LINE _Atomic uint32_t joined;
     OWN_LINE _Atomic uint32_t sleepers;
+    side_job side;
     item_run runs[MAX_THREADS];
 };
 
@@ -57,6 +67,15 @@ static void take_items(thread_pool *pool, uint32_t thread) {
     }
 }
 
+static void take_side_items(side_job *job, uint32_t thread) {
+    for (size_t left = job->unclaimed; left; left = job->unclaimed) {
+        if (!atomic_compare_exchange_weak(&job->unclaimed, &left, left - 1))
+            continue;
+        job->task(job->context, job->items - left, thread);
+        job->unfinished--;
+    }
+}
+
 static void await_next_phase(thread_pool *pool, uint32_t phase) {
     uint64_t start = os_now_ns();
     for (uint32_t spins = 1; pool->phase == phase; spins++) {
@@ -76,6 +95,7 @@ static void await_next_phase(thread_pool *pool, uint32_t phase) {
 
 static void run_worker(thread_pool *pool, uint32_t thread) {
     for (uint32_t phase = pool->phase; !pool->stopping; phase = pool->phase) {
+        take_side_items(&pool->side, thread);
         if (phase % 2) {
             /* Either the caller sees that we joined and waits for us, or we see that the loop has closed. */
             pool->joined++;
@@ -143,6 +163,14 @@ void thread_pool_free(thread_pool *pool) {
     os_pages_free(pool, sizeof *pool);
 }
 
+static void await_zero(const _Atomic uint32_t *workers) {
+    for (uint32_t spins = 1; *workers; spins++) {
+        spin();
+        if (spins % (SPINS_PER_CHECK * SPINS_PER_CHECK) == 0)
+            os_yield(); /* the last worker may be waiting for this very core */
+    }
+}
+
 void parallel_for(thread_pool *pool, size_t items, parallel_task *task, const void *context) {
     if (items <= 1 || pool->size == 1) {
         for (size_t item = 0; item < items; item++)
@@ -159,11 +187,26 @@ void parallel_for(thread_pool *pool, size_t items, parallel_task *task, const vo
     advance_phase(pool, 1);
     take_items(pool, 0);
     pool->phase++;
-    for (uint32_t spins = 1; pool->joined; spins++) {
-        spin();
-        if (spins % (SPINS_PER_CHECK * SPINS_PER_CHECK) == 0)
-            os_yield(); /* the last worker may be waiting for this very core */
+    await_zero(&pool->joined);
+}
+
+void side_job_start(thread_pool *pool, size_t items, parallel_task *task, const void *context) {
+    side_job *job = &pool->side;
+    job->items = items;
+    job->task = task;
+    job->context = context;
+    job->unfinished = (uint32_t)items;
+    job->unclaimed = items;
+    pool->phase += 2;
+}
+
+void side_job_finish(thread_pool *pool) {
+    if (pool->side.unclaimed > 1) {
+        atomic_store_explicit(&pool->resting, false, memory_order_relaxed);
+        advance_phase(pool, 2);
     }
+    take_side_items(&pool->side, 0);
+    await_zero(&pool->side.unfinished);
 }
 
 void thread_pool_rest(thread_pool *pool) {

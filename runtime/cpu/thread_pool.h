@@ -23,6 +23,12 @@ void thread_pool_free(thread_pool *pool);
  * prefetches useful, and then helps the others. */
 void parallel_for(thread_pool *pool, size_t items, parallel_task *task, const void *context);
 
+/* Gives the workers items to run while the caller goes on, even with loops of its own: a worker joins those
+ * once no such item is left. Workers that sleep are not woken for it. One side job may be open at a time. */
+void side_job_start(thread_pool *pool, size_t items, parallel_task *task, const void *context);
+/* Helps with the items that are left, and returns when all are done. */
+void side_job_finish(thread_pool *pool);
+
 /* Puts the workers to sleep until the next loop. Call it before a long wait, such as for a drive. */
 void thread_pool_rest(thread_pool *pool);
 

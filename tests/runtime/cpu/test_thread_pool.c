@@ -90,6 +90,28 @@ static void every_item_runs_once_whichever_thread_calls(void **state) {
     }
 }
 
+static void count_side_item(const void *context, size_t item, uint32_t thread) {
+    (void)thread;
+    (*(uint32_t *const *)context)[item]++;
+}
+
+static void every_item_of_a_side_job_runs_once_between_loops(void **state) {
+    (void)state;
+    for (uint32_t size = 1; size <= THREADS; size += 2) {
+        tally t = {.pool = thread_pool_new(size)}, *shared = &t;
+        assert_non_null(t.pool);
+        for (uint32_t round = 0; round < LOOPS / 4; round++) {
+            uint32_t counts[THREADS] = {0}, *side = counts;
+            side_job_start(t.pool, round % THREADS, count_side_item, &side);
+            parallel_for(t.pool, round % 3 * THREADS, count_item, &shared);
+            side_job_finish(t.pool);
+            for (uint32_t i = 0; i < THREADS; i++)
+                assert_int_equal(counts[i], i < round % THREADS);
+        }
+        thread_pool_free(t.pool);
+    }
+}
+
 static _Atomic uint32_t arrived, returning;
 static _Thread_local uint32_t loops_joined;
 
@@ -123,6 +145,26 @@ static bool all_fall_asleep_in_steps_of(uint64_t step_ns, uint32_t steps) {
             os_sleep(MILLISECOND);
     }
     return sleepers > WORKERS;
+}
+
+/* It ends only once the caller has come back from a loop. */
+static void wait_for_the_caller(const void *context, size_t item, uint32_t thread) {
+    (void)context, (void)item, (void)thread;
+    arrived++;
+    returning += reaches(&arrived, 2);
+}
+
+static void a_side_job_runs_while_the_caller_loops(void **state) {
+    (void)state;
+    tally t = {.pool = busy_pool()}, *shared = &t;
+    arrived = returning = 0;
+    side_job_start(t.pool, 1, wait_for_the_caller, NULL);
+    assert_true(reaches(&arrived, 1));
+    parallel_for(t.pool, ITEMS, count_item, &shared);
+    arrived++;
+    side_job_finish(t.pool);
+    assert_int_equal(returning, 1);
+    thread_pool_free(t.pool);
 }
 
 static void workers_stay_awake_between_tokens(void **state) {
@@ -187,6 +229,8 @@ static void a_refused_thread_is_a_failure(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_item_runs_once_whichever_thread_calls),
+        cmocka_unit_test(every_item_of_a_side_job_runs_once_between_loops),
+        cmocka_unit_test(a_side_job_runs_while_the_caller_loops),
         cmocka_unit_test(workers_stay_awake_between_tokens),
         cmocka_unit_test(an_idle_pool_uses_no_cpu_and_wakes_the_same_threads),
         cmocka_unit_test(a_passive_wait_policy_ends_the_spinning_early),
