@@ -109,26 +109,46 @@ static void run_tasks(ffn_work *work, size_t runs, uint32_t rows, uint32_t task_
     for_each(work->p, runs * work->tasks_per_run, task, work);
 }
 
+static void run_half(ffn_work *work, ffn_half half, size_t count) {
+    const cpu_pass *p = work->p;
+    for (size_t i = 0; i < count; i++)
+        work->first_runs[i + 1] = work->first_runs[i] + ceil_div(work->jobs[i].tokens, MATMUL_TOKENS);
+    size_t runs = work->first_runs[count];
+    uint32_t width = work->inner.width, hidden = work->inputs->width;
+    /* A thread's buffer holds one group of many tokens, or many groups of one. */
+    uint64_t inner_rows = p->rows == 1 ? round_up(rows_per_task(p, runs * width), GROUP_SIZE) : GROUP_SIZE;
+    if (half == FFN_GATE_AND_UP)
+        run_tasks(work, runs, width, (uint32_t)inner_rows, inner_task);
+    else
+        run_tasks(work, runs, hidden, rows_per_task(p, runs * hidden), down_task);
+}
+
 void run_ffns(const cpu_pass *p, const activations *inputs, const ffn_job *jobs, size_t count) {
-    uint32_t width = jobs[0].weights.parts[SLAB_GATE].rows, hidden = inputs->width;
     uint64_t rows = 0;
     for (size_t i = 0; i < count; i++)
         rows += jobs[i].tokens;
     scratch space = p->space;
-    ffn_work work = lay_out(p, &space, rows, width);
+    ffn_work work = lay_out(p, &space, rows, jobs[0].weights.parts[SLAB_GATE].rows);
     work.jobs = jobs;
     work.inputs = inputs;
-    for (size_t i = 0; i < count; i++) {
-        work.first_rows[i] = i ? work.first_rows[i - 1] + jobs[i - 1].tokens : 0;
-        work.first_runs[i + 1] = work.first_runs[i] + ceil_div(jobs[i].tokens, MATMUL_TOKENS);
-    }
-    size_t runs = work.first_runs[count];
-    /* A thread's buffer holds one group of many tokens, or many groups of one. */
-    uint64_t inner_rows = p->rows == 1 ? round_up(rows_per_task(p, runs * width), GROUP_SIZE) : GROUP_SIZE;
-    run_tasks(&work, runs, width, (uint32_t)inner_rows, inner_task);
-    run_tasks(&work, runs, hidden, rows_per_task(p, runs * hidden), down_task);
+    for (size_t i = 1; i < count; i++)
+        work.first_rows[i] = work.first_rows[i - 1] + jobs[i - 1].tokens;
+    run_half(&work, FFN_GATE_AND_UP, count);
+    run_half(&work, FFN_DOWN, count);
     for (size_t i = 0; p->cpu->observer && i < count; i++)
         p->cpu->observer->ffn(p, &jobs[i], inputs, row_values(&work.inner, work.first_rows[i]));
+}
+
+void run_ffn_half(const cpu_pass *p, ffn_half half, const activations *inputs, const activations *inner,
+                  const ffn_job *jobs, size_t count) {
+    scratch space = p->space;
+    ffn_work work = lay_out(p, &space, 0, inner->width);
+    work.jobs = jobs;
+    work.inputs = inputs;
+    work.inner = *inner;
+    for (size_t i = 0; i < count; i++)
+        work.first_rows[i] = jobs[i].inner_row;
+    run_half(&work, half, count);
 }
 
 uint64_t ffn_scratch(const cpu_pass *p, uint64_t rows, uint32_t width) {
