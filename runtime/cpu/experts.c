@@ -11,6 +11,8 @@
 
 /* With more rows than this, most of a layer's experts are wanted anyway. */
 enum { MAX_GUESSED_ROWS = 64 };
+/* Eager computing keeps the inner activation of every slot, which would take much memory for more rows. */
+enum { MAX_EAGER_ROWS = 64 };
 
 static const experts_desc *experts_of(const cpu_pass *p) {
     return &p->cpu->program->desc->experts;
@@ -121,21 +123,24 @@ void guess_next_layer(const cpu_pass *p, const experts_op *op) {
 
 /* ---- Computing ---- */
 
+static ffn_job job_of(const cpu_pass *p, const routing *r, const expert_arrival *arrival, float *outputs) {
+    const model_desc *desc = p->cpu->program->desc;
+    expert_demand demand = r->demands[arrival->demand];
+    return (ffn_job){.weights = slab_weights(desc, container_slab_layout(p->cpu->file), arrival->slab),
+                     .activation = desc->experts.activation,
+                     .tokens = demand.tokens,
+                     .slots = r->sorted_slots + r->first_sorted[demand.expert],
+                     .slots_per_token = r->top_k,
+                     .outputs = outputs,
+                     .expert = demand.expert,
+                     .inner_row = r->first_sorted[demand.expert]};
+}
+
 void compute_arrivals(const cpu_pass *p, const activations *inputs, const routing *r,
                       const expert_arrival *arrivals, size_t count, float *outputs) {
-    const model_desc *desc = p->cpu->program->desc;
     ffn_job jobs[MAX_FFNS];
-    for (size_t i = 0; i < count; i++) {
-        expert_demand demand = r->demands[arrivals[i].demand];
-        jobs[i] =
-            (ffn_job){.weights = slab_weights(desc, container_slab_layout(p->cpu->file), arrivals[i].slab),
-                      .activation = desc->experts.activation,
-                      .tokens = demand.tokens,
-                      .slots = r->sorted_slots + r->first_sorted[demand.expert],
-                      .slots_per_token = r->top_k,
-                      .outputs = outputs,
-                      .expert = demand.expert};
-    }
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = job_of(p, r, &arrivals[i], outputs);
     double start = os_seconds();
     run_ffns(p, inputs, jobs, count);
     p->cpu->expert_seconds += os_seconds() - start;
@@ -154,8 +159,9 @@ typedef struct {
     const experts_op *op;
     scoring scores;
     routing chosen, own;
-    float *outputs; /* [slots, hidden] */
-    float *sums;    /* [rows, hidden]; the shared expert's outputs at first */
+    float *outputs;    /* [slots, hidden] */
+    float *sums;       /* [rows, hidden]; the shared expert's outputs at first */
+    activations inner; /* [slots, width], in the order of `sorted_slots`; only while eager */
 } routed_layer;
 
 static routed_layer lay_out(const cpu_pass *p, const experts_op *op) {
@@ -178,6 +184,36 @@ static bool consume_experts(void *context, const expert_arrival *arrivals, size_
     const routed_layer *r = context;
     compute_arrivals(&r->p, &r->scores.inputs, &r->chosen, arrivals, count, r->outputs);
     return true;
+}
+
+static void compute_spans(const routed_layer *r, const expert_arrival *arrivals, size_t count,
+                          slab_span span) {
+    ffn_job jobs[MAX_FFNS];
+    size_t job_count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (arrivals[i].span & span)
+            jobs[job_count++] = job_of(&r->p, &r->chosen, &arrivals[i], r->outputs);
+    if (job_count)
+        run_ffn_half(&r->p, span == SLAB_FRONT ? FFN_GATE_AND_UP : FFN_DOWN, &r->scores.inputs, &r->inner,
+                     jobs, job_count);
+}
+
+/* The bytes may be damaged. They decide no address, and the results stay in each slot's own rows, which a
+ * second delivery overwrites. */
+static bool consume_eagerly(void *context, const expert_arrival *arrivals, size_t count,
+                            sluice_error *error) {
+    (void)error;
+    const routed_layer *r = context;
+    double start = os_seconds();
+    compute_spans(r, arrivals, count, SLAB_FRONT);
+    compute_spans(r, arrivals, count, SLAB_BACK);
+    r->p.cpu->expert_seconds += os_seconds() - start;
+    return true;
+}
+
+static void carve_inner(routed_layer *r) {
+    uint64_t slots = min_u64(r->p.rows, MAX_EAGER_ROWS) * r->chosen.top_k;
+    r->inner = carve_activations(&r->p.space, slots, experts_of(&r->p)->width);
 }
 
 static void rest_threads(void *context) {
@@ -211,8 +247,22 @@ static void request_experts(routed_layer *r) {
                               own->demands, own->demand_count, (pass_shape){p->phase, p->rows});
 }
 
+/* Never eager with an observer, which would add up what it sees of a slab that then fails. */
+static bool compute_experts(routed_layer *r, sluice_error *error) {
+    cpu_executor *cpu = r->p.cpu;
+    bool is_eager = r->p.phase == PHASE_DECODE && r->p.rows <= MAX_EAGER_ROWS && !cpu->observer;
+    if (is_eager)
+        carve_inner(r);
+    expert_consumer consumer = {.consume = is_eager ? consume_eagerly : consume_experts,
+                                .before_wait = rest_threads,
+                                .context = r,
+                                .group_size = MAX_FFNS,
+                                .wait_seconds = &cpu->wait_seconds,
+                                .is_eager = is_eager};
+    return store_deliver(cpu->experts, &consumer, error);
+}
+
 static bool run_experts(const cpu_pass *p, const operation *op, sluice_error *error) {
-    store *experts = p->cpu->experts;
     routed_layer r = lay_out(p, &op->experts);
     choose_experts(&r.scores, op->experts.input);
     if (!observe_routing(p, &r.scores.inputs, r.scores.choices, r.scores.weights, error))
@@ -224,8 +274,7 @@ static bool run_experts(const cpu_pass *p, const operation *op, sluice_error *er
     if (experts_of(p)->shared_width)
         run_dense(&r.p, &r.scores.inputs, r.sums);
 
-    expert_consumer consumer = {consume_experts, rest_threads, &r, MAX_FFNS, &p->cpu->wait_seconds};
-    if (!store_deliver(experts, &consumer, error))
+    if (!compute_experts(&r, error))
         return false;
     for_each(p, p->rows, sum_row, &r);
     return true;
@@ -233,8 +282,10 @@ static bool run_experts(const cpu_pass *p, const operation *op, sluice_error *er
 
 static uint64_t experts_scratch(const cpu_pass *p, const operation *op) {
     routed_layer r = lay_out(p, &op->experts);
-    return max_u64(arrivals_scratch(&r.p, op->experts.router.top_k),
-                   ffn_scratch(&r.p, p->rows, experts_of(p)->shared_width));
+    uint64_t most = max_u64(arrivals_scratch(&r.p, op->experts.router.top_k),
+                            ffn_scratch(&r.p, p->rows, experts_of(p)->shared_width));
+    carve_inner(&r);
+    return max_u64(most, ffn_scratch(&r.p, 0, experts_of(p)->width));
 }
 
 const cpu_operation CPU_EXPERTS = {run_experts, experts_scratch};

@@ -56,7 +56,8 @@ static bool compute_on_host(routed_layer *r, size_t expected, sluice_error *erro
     cpu_executor *cpu = r->gpu->host;
     if (expected)
         guess_next_layer(&r->host, r->op);
-    expert_consumer consumer = {consume_misses, rest_threads, r, MAX_FFNS, &cpu->wait_seconds};
+    expert_consumer consumer = {consume_misses, rest_threads, r, MAX_FFNS,
+                                .wait_seconds = &cpu->wait_seconds};
     return store_deliver(cpu->experts, &consumer, error);
 }
 

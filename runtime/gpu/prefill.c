@@ -119,7 +119,8 @@ static bool stream_experts(streaming *work, routed_steps *steps, sluice_error *e
     queue_copy(gpu, (void *)work->step.slots, work->chosen.sorted_slots, slot_bytes);
     queue_branch(p, steps->input, &steps->combine);
 
-    expert_consumer consumer = {consume_missing, NULL, work, staged_slabs(gpu), &gpu->host->wait_seconds};
+    expert_consumer consumer = {consume_missing, NULL, work, staged_slabs(gpu),
+                                .wait_seconds = &gpu->host->wait_seconds};
     return run_cached(work, error) && store_deliver(gpu->host->experts, &consumer, error);
 }
 

@@ -113,7 +113,11 @@ static uint64_t pin_trunk(sluice_model *model, uint64_t wanted) {
 }
 
 static void lend_threads(void *threads, size_t items, parallel_task *task, const void *context) {
-    parallel_for(threads, items, task, context);
+    side_job_start(threads, items, task, context);
+}
+
+static void await_threads(void *threads) {
+    side_job_finish(threads);
 }
 
 store *model_open_store(sluice_model *model, const sluice_options *options, sluice_error *error) {
@@ -127,7 +131,7 @@ store *model_open_store(sluice_model *model, const sluice_options *options, slui
                               .mirror_count = options->mirror_count,
                               .monitor = &model->monitor,
                               .gpu = gpu_for_store(model->gpu),
-                              .helpers = {lend_threads, model->cpu.threads, model->cpu.thread_count}};
+                              .helpers = {lend_threads, await_threads, model->cpu.threads}};
     return store_open(model->file, &settings, error);
 }
 

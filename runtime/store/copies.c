@@ -7,8 +7,6 @@ static const double FIRST_BYTES = 2e6, FIRST_SECONDS = 1e-3;
 /* The weight that earlier reads keep, after each new one, in the estimate of a drive's speed. */
 static const double SPEED_DECAY = 0.97;
 
-/* A smaller read costs a drive more in overhead than it saves in waiting. */
-#define LEAST_SHARE (256 * KIB)
 enum { MOST_GRAINS = 32 };
 
 static bool check_mirror(const container *file, const char *path, os_info *checked, sluice_error *error) {
@@ -97,7 +95,7 @@ unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size
 
 void copies_divide(const copy_set *copies, uint64_t size, uint64_t shares[MAX_COPIES]) {
     copy_set planned = *copies;
-    uint64_t grain = max_u64(LEAST_SHARE, round_up(size / MOST_GRAINS, 64 * KIB));
+    uint64_t grain = max_u64(LEAST_READ, round_up(size / MOST_GRAINS, READ_GRAIN));
     unsigned last = 0;
     memset(shares, 0, MAX_COPIES * sizeof *shares);
     for (uint64_t i = 0; i < max_u64(size / grain, 1); i++) {

@@ -8,6 +8,11 @@
 
 enum { MAX_COPIES = 8, NO_COPY = MAX_COPIES };
 
+/* Slabs are cut at multiples of the grain. A read smaller than the least costs a drive more in overhead than
+ * it saves in waiting. */
+#define READ_GRAIN (64 * KIB)
+#define LEAST_READ (256 * KIB)
+
 /* Bit i stands for copy i; the container itself is copy 0. */
 typedef uint8_t copy_mask;
 
@@ -42,7 +47,7 @@ void copies_close(copy_set *copies);
 /* Of the copies outside `excluded`, the one that would deliver `size` more bytes first, or NO_COPY. */
 unsigned copies_choose(const copy_set *copies, copy_mask excluded, uint64_t size);
 /* Divides a read among all copies, so that they would end together. A share is 0 or worth a read of its own,
- * and all but the last are multiples of 64 KiB. */
+ * and all but the last are multiples of READ_GRAIN. */
 void copies_divide(const copy_set *copies, uint64_t size, uint64_t shares[MAX_COPIES]);
 /* The handle that reads go through at present. */
 os_file *copy_file(const file_copy *copy);

@@ -13,7 +13,6 @@ static const float WORTHWHILE_YIELD = 0.03F;
 enum { PROBE_INTERVAL = 17 };
 /* A longer gap between requests is a pause between passes, and says nothing about compute time. */
 static const double MAX_IDLE_NS = 50e6;
-#define GUESS_GRAIN (64 * KIB)
 
 /* Prefill reads ahead once a layer has wanted SWEEP_COVERAGE of its experts. It then reads those of the next
  * layer that at least one row will choose with a chance of SWEEP_CHANCE. */
@@ -68,7 +67,7 @@ void prefetch_disk_idle(store *self) {
         return;
     prefetch->idle_since_ns = os_now_ns();
     double bytes = prefetch->idle_ns[prefetch->had_misses] * 1e-9 * copies_speed(&self->copies);
-    prefetch->allowance = round_up((uint64_t)bytes + 1, GUESS_GRAIN);
+    prefetch->allowance = round_up((uint64_t)bytes + 1, READ_GRAIN);
 }
 
 /* Likeliest first. An insertion sort is enough: it runs once a layer, in passes of many tokens. */
@@ -93,8 +92,8 @@ void prefetch_review(store *self) {
     measure_idle_time(prefetch);
     prefetch->requests++;
     prefetch->idle_since_ns = prefetch->allowance = 0;
-    prefetch->had_misses = request->arrived.count < request->expected;
-    if (!prefetch->had_misses)
+    prefetch->had_misses = false;
+    if (request->arrived.count == request->expected)
         prefetch_disk_idle(self);
 
     if (is_decoding(self) || !self->transport->is_async ||

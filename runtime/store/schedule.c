@@ -92,7 +92,7 @@ static bool next_warming(store *self, load *next) {
     return false;
 }
 
-static bool has_enough_demands(const store *self, uint64_t lane_bytes) {
+bool schedule_has_enough(const store *self, uint64_t lane_bytes) {
     uint64_t timed = (uint64_t)(CALLER_SECONDS * copies_speed(&self->copies));
     return lane_bytes >= max_u64(max_u64(CALLER_BYTES, CALLER_SLABS * self->slab_bytes), timed);
 }
@@ -105,7 +105,7 @@ bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next) {
     bool serves_request =
         !self->transport->is_async || which == (is_decoding(self) ? LANE_CALLER : LANE_BACKGROUND);
     if (!key_list_done(&request->missing))
-        return serves_request && (which == LANE_BACKGROUND || !has_enough_demands(self, lane_bytes)) &&
+        return serves_request && (which == LANE_BACKGROUND || !schedule_has_enough(self, lane_bytes)) &&
                next_missing(self, next);
     if (policy_used(self->cache) > policy_capacity(self->cache))
         return false;
@@ -156,6 +156,7 @@ void schedule_finish(store *self, lane which, uint32_t key, const void *data) {
     slab_entry *slab = &self->slabs[key];
     slab->data = data;
     slab->ram = SLAB_READY;
+    slab->landed = 0;
     policy_release(self->cache, key);
     if (slab->wanted)
         key_list_add(&self->request.arrived, key);
@@ -170,6 +171,7 @@ void schedule_abandon(store *self, lane which, uint32_t key, const sluice_error 
     }
     end_load(self, which, key);
     slab->ram = SLAB_ABSENT;
+    slab->landed = 0;
     slab->wanted = slab->staged = false;
     schedule_end_transit(self, key);
     policy_drop(self->cache, key);

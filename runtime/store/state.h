@@ -1,7 +1,8 @@
 /* The store's state, shared by its source files:
  *
  *   store.c      opening, closing, the background thread
- *   request.c    requesting and delivering a layer's experts
+ *   request.c    requesting a layer's experts
+ *   delivery.c   handing them to the caller as they arrive
  *   schedule.c   which slab to load next, and what happens when a load ends
  *   prefetch.c   which guesses to trust, and how much idle disk time there is for them
  *   capacity.c   the budget, memory pressure and pins
@@ -9,7 +10,8 @@
  *   embedding.c  the embedding's rows, which use the mirrors too
  *   vram_tier.c  which slabs the GPUs hold
  *   streamed.c   the transport that reads slabs into slot_pool.c
- *   transfers.c  its reads and their checksums
+ *   transfers.c  its reads
+ *   checks.c     their checksums
  *   mapped.c     the transport that maps them
  *
  * One lock guards everything that changes. The functions declared here expect it held. */
@@ -25,8 +27,10 @@ typedef enum { SLAB_ABSENT, SLAB_LOADING, SLAB_READY } slab_state;
 /* A row of the residency table, the one record of where an expert is. Each of these takes one policy_hold on
  * its RAM slot, which prevents eviction: loading, `wanted`, `staged`, `pinned`, and a loan to an upload. */
 typedef struct {
-    const uint8_t *data; /* once ready in RAM */
+    const uint8_t *data; /* once any of it is in RAM */
     slab_state ram, vram;
+    slab_span landed;      /* while the caller's lane loads it: what has been read, and not yet checked */
+    slab_span consumed;    /* while wanted: what an eager consumer has had of the present bytes */
     uint8_t device;        /* the only GPU that may cache it */
     bool vram_held;        /* by the request */
     bool pinned;           /* locked in RAM */
@@ -71,9 +75,9 @@ typedef struct {
     key_list staged;
 
     uint64_t idle_since_ns; /* 0 while the request keeps the disk busy */
-    bool had_misses;
-    double idle_ns[2];  /* the usual idle time before the next request, by had_misses */
-    uint64_t allowance; /* bytes that guesses may still read in this idle time */
+    bool had_misses;        /* that were still to be read when the request began */
+    double idle_ns[2];      /* the usual idle time before the next request, by had_misses */
+    uint64_t allowance;     /* bytes that guesses may still read in this idle time */
 } prefetcher;
 
 /* A major fault that no load explains may be the system reading back a mapped page that it had dropped. */
@@ -88,7 +92,7 @@ struct store {
     store_options options;
     routing_shape shape;
     uint32_t slab_count;
-    uint64_t slab_bytes;
+    uint64_t slab_bytes, front_bytes;
     _Atomic uint32_t file_checks; /* how often store_check_file has passed */
     fault_watch faults;
     uint32_t doubts; /* how often there was a reason to think that mapped bytes had changed */
@@ -178,6 +182,10 @@ void unlock_and_notify(store *self);
 
 /* Releases everything that the request and its prefetches hold. */
 void request_cancel(store *self);
+/* Ends the request's hold on one slab. */
+void request_release(store *self, uint32_t key);
+/* Starts the loads that a new request or a released slot has made possible. */
+void request_resume(store *self);
 
 /* schedule.c */
 
@@ -188,6 +196,8 @@ typedef struct {
 
 /* Picks the next slab for the lane to load, and gives it a slot. `lane_bytes` are already in flight. */
 bool schedule_next(store *self, lane which, uint64_t lane_bytes, load *next);
+/* Whether decoding has enough of its misses in flight. */
+bool schedule_has_enough(const store *self, uint64_t lane_bytes);
 /* Checks the hash of a slab that came from `copy`. That is done for every read, since a drive can start to
  * return wrong bytes. Needs no lock. */
 bool slab_check(const store *self, uint32_t key, unsigned copy, uint64_t hash, sluice_error *error);

@@ -142,6 +142,12 @@ static bool start(store *self, sluice_error *error) {
     return self->thread != NULL;
 }
 
+/* Biases lie at the end of a slab, so one that has them is all front. */
+static uint64_t front_bytes(const container *file, uint64_t slab_bytes) {
+    return container_description(file)->experts.bias ? slab_bytes
+                                                     : container_slab_layout(file)->offsets[SLAB_DOWN];
+}
+
 store *store_open(const container *file, const store_options *options, sluice_error *error) {
     store *self = calloc(1, sizeof *self);
     if (self) {
@@ -150,6 +156,7 @@ store *store_open(const container *file, const store_options *options, sluice_er
         self->options = *options;
         self->shape = routing_of(container_description(file));
         self->slab_bytes = totals.slab;
+        self->front_bytes = front_bytes(file, totals.slab);
         self->slab_count = (uint32_t)totals.slab_count;
         self->options.budget = max_u64(options->budget, store_minimum_budget(file));
         self->lock = os_mutex_new();

@@ -21,13 +21,13 @@ typedef struct {
     uint64_t limit;
 } page_locker;
 
-/* The caller's threads, which would otherwise wait while one of them checks what has been read. */
+/* The caller's threads, which check what has been read while the caller computes. All NULL without any. */
 typedef struct {
-    /* Runs the task for every item, and returns when all are done. */
-    void (*for_each)(void *threads, size_t items,
-                     void (*task)(const void *context, size_t item, uint32_t thread), const void *context);
+    /* Starts the task for every item. `finish` follows, and returns when all are done. */
+    void (*start)(void *threads, size_t items,
+                  void (*task)(const void *context, size_t item, uint32_t thread), const void *context);
+    void (*finish)(void *threads);
     void *threads;
-    uint32_t count; /* 0 if there are none */
 } store_helpers;
 
 enum { MAX_DEVICES = 16 };
@@ -101,10 +101,14 @@ size_t store_request_in_place_of(store *experts, uint32_t layer, const expert_de
  * is room for every expert, so that none is read twice. */
 bool store_in_memory(const store *experts, uint32_t layer, bool *in_memory);
 
+/* A slab's front is all that an expert's inner activation needs, and its back is the down matrix. */
+typedef enum { SLAB_FRONT = 1, SLAB_BACK = 2, SLAB_WHOLE = SLAB_FRONT | SLAB_BACK } slab_span;
+
 typedef struct {
     uint32_t demand; /* its index in the request */
     uint32_t key;
-    const void *slab; /* has passed its checksum */
+    const void *slab; /* has passed its checksum, unless the consumer is eager */
+    slab_span span;   /* what to use of it now: the whole, unless the consumer is eager */
 } expert_arrival;
 
 enum { MAX_ARRIVALS = 16 };
@@ -113,14 +117,20 @@ typedef struct {
     /* Uses a group of experts, whose slabs are valid until it returns. False ends the delivery and must fill
      * the error; the slabs then stay valid until the next request or change of budget. */
     bool (*consume)(void *context, const expert_arrival *arrivals, size_t count, sluice_error *error);
-    /* Called before sleeping for a read, so that worker threads can sleep too. May be NULL. */
+    /* Called before sleeping for a read, so that worker threads can sleep too. It must not call the store,
+     * and may be NULL. */
     void (*before_wait)(void *context);
     void *context;
     size_t group_size;    /* the most arrivals for one call, from 1 to MAX_ARRIVALS */
-    double *wait_seconds; /* the time asleep is added to it; may be NULL */
+    double *wait_seconds; /* the time spent waiting for reads and checksums is added to it; may be NULL */
+    /* It takes slabs while they are still being checked, and a front before its back has been read. If a slab
+     * then fails, it gets all of it again from another copy. So it must survive any bytes, let later results
+     * replace earlier ones, and use none until store_deliver has succeeded. It must not call the store. */
+    bool is_eager;
 } expert_consumer;
 
-/* Hands each expert of the request to the consumer once, in the order of arrival. */
+/* Hands each expert of the request to the consumer, in the order of arrival. On success, the bytes that it
+ * got last of each have passed their checksum. */
 bool store_deliver(store *experts, const expert_consumer *consumer, sluice_error *error);
 
 /* Whether running the next layer's router early is worth its cost at the moment. Never in prefill. */

@@ -17,8 +17,7 @@ static bool open_stream(store *self, sluice_error *error) {
     if (!reads || !pool_reserve(&reads->pool, (uint32_t)most, self->slab_bytes))
         return fail_memory(error);
     for (int which = 0; which < LANES; which++) {
-        reads->lanes[which].queue =
-            os_queue_open(OS_QUEUE_BEST, (size_t)MAX_TRANSFERS * self->copies.count, error);
+        reads->lanes[which].queue = os_queue_open(OS_QUEUE_BEST, MAX_READS, error);
         if (!reads->lanes[which].queue)
             return false;
         for (int i = 0; i < MAX_TRANSFERS; i++)
@@ -56,21 +55,25 @@ static bool prefault_slot(store *self) {
 }
 
 static void work(store *self, lane which, uint64_t timeout_ns) {
-    lane_state *own = &((stream *)self->transport_state)->lanes[which];
-    os_completion completions[MAX_TRANSFERS];
+    lane_state *own = lane_of(self, which);
+    os_completion completions[MAX_READS];
     bool had_failed = self->request.failed;
     transfers_submit(self, which);
-    if (self->request.failed != had_failed || (timeout_ns && !own->bytes && prefault_slot(self)))
+    if (self->request.failed != had_failed ||
+        (timeout_ns && (check_one(self, which) || (!own->bytes && prefault_slot(self)))))
         return;
     os_mutex_unlock(self->lock);
-    size_t count = os_queue_reap(own->queue, completions, MAX_TRANSFERS, timeout_ns);
+    size_t count = os_queue_reap(own->queue, completions, MAX_READS, timeout_ns);
     os_mutex_lock(self->lock);
     if (count)
         transfers_complete(self, which, completions, count);
+    /* The drive gets its next reads before each checksum, not after the last. */
+    while (which == LANE_BACKGROUND && check_one(self, which))
+        transfers_submit(self, which);
 }
 
 static void wake(store *self, lane which) {
-    os_queue_wake(((stream *)self->transport_state)->lanes[which].queue);
+    os_queue_wake(lane_of(self, which)->queue);
 }
 
 /* Nothing is freed: the next slab overwrites the slot. */
@@ -109,6 +112,8 @@ const transport streamed_transport = {
     .wake = wake,
     .slots_in = slots_in,
     .evict = evict,
+    .start_checks = checks_start,
+    .finish_checks = checks_finish,
     .move = move_slab,
     .shrink = shrink,
     .lock_pages = lock_pages,

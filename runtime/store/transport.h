@@ -21,8 +21,8 @@ typedef struct {
 
     bool (*open)(store *self, sluice_error *error);
     void (*close)(store *self);
-    /* Starts the loads that schedule_next gives, and finishes those that are done. If none is done, sleeps
-     * until one is, until `wake`, or for the timeout. Drops the lock meanwhile. */
+    /* Starts the loads that schedule_next gives, and takes those that are done. If none is done, sleeps until
+     * one is, until `wake`, or for the timeout. Drops the lock meanwhile. */
     void (*work)(store *self, lane which, uint64_t timeout_ns);
     void (*wake)(store *self, lane which);
     /* How many slabs fit in `bytes`. */
@@ -33,6 +33,12 @@ typedef struct {
     bool (*shrink)(store *self, uint32_t slots);
 
     /* The rest are NULL if slots have no memory of their own. */
+
+    /* The caller's lane leaves what it has read unchecked while it only polls. This has the helpers start on
+     * that, and is false if there is nothing. Otherwise `finish_checks` must be the lane's next call. */
+    bool (*start_checks)(store *self);
+    /* Waits for them, and finishes the slabs that are whole. Drops the lock meanwhile. */
+    void (*finish_checks)(store *self);
 
     /* Copies a slab to the slot that policy_shrink has given it. */
     void (*move)(store *self, const slot_move *move);

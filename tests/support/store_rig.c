@@ -81,32 +81,56 @@ enum { GROUP_SLABS = 3 };
 
 typedef struct {
     store_rig *rig;
-    uint32_t layer, first, count, delivered;
-    bool seen[RIG_EXPERTS];
+    uint32_t layer, first, count;
+    slab_span seen[RIG_EXPERTS];
+    uint8_t *copies; /* [count, slab_bytes]; the bytes that an eager consumer would have computed on */
 } collection;
 
+static void copy_span(const collection *work, const expert_arrival *arrival) {
+    uint64_t size = work->rig->slab_bytes, front = container_slab_layout(work->rig->file)->offsets[SLAB_DOWN];
+    uint64_t from = arrival->span & SLAB_FRONT ? 0 : front, to = arrival->span & SLAB_BACK ? size : front;
+    memcpy(work->copies + arrival->demand * size + from, (const uint8_t *)arrival->slab + from, to - from);
+}
+
+static void assert_intact(const collection *work, uint32_t demand, const void *bytes) {
+    sluice_error error;
+    const piece *slab = container_slab(work->rig->file, work->layer, wrapped(work->first + demand));
+    assert_ok(container_check(work->rig->file, slab, bytes, &error), &error);
+}
+
 static bool check_arrivals(void *context, const expert_arrival *arrivals, size_t count, sluice_error *error) {
+    (void)error;
     collection *work = context;
     assert_in_range(count, 1, GROUP_SLABS);
-    for (size_t i = 0; i < count; i++) {
-        uint32_t demand = arrivals[i].demand, expert = wrapped(work->first + demand);
-        assert_true(demand < work->count && !work->seen[demand]);
-        assert_int_equal(arrivals[i].key, work->layer * RIG_EXPERTS + expert);
-        work->seen[demand] = true;
-        work->delivered++;
-        const piece *slab = container_slab(work->rig->file, work->layer, expert);
-        assert_ok(container_check(work->rig->file, slab, arrivals[i].slab, error), error);
+    for (const expert_arrival *arrival = arrivals; arrival < arrivals + count; arrival++) {
+        assert_true(arrival->demand < work->count);
+        assert_int_equal(arrival->key, work->layer * RIG_EXPERTS + wrapped(work->first + arrival->demand));
+        slab_span *seen = &work->seen[arrival->demand];
+        assert_true(arrival->span == SLAB_BACK ? *seen == SLAB_FRONT : work->rig->is_eager || !*seen);
+        *seen = arrival->span == SLAB_FRONT ? SLAB_FRONT : SLAB_WHOLE;
+        work->rig->fronts += arrival->span == SLAB_FRONT;
+        if (work->rig->is_eager)
+            copy_span(work, arrival);
+        else
+            assert_intact(work, arrival->demand, arrival->slab);
     }
     return true;
 }
 
 bool rig_collect(store_rig *rig, uint32_t layer, uint32_t first, uint32_t count) {
     collection work = {.rig = rig, .layer = layer, .first = first, .count = count};
-    expert_consumer consumer = {.consume = check_arrivals, .context = &work, .group_size = GROUP_SLABS};
-    if (!store_deliver(rig->experts, &consumer, &rig->error))
-        return false;
-    assert_int_equal(work.delivered, count);
-    return true;
+    work.copies = rig->is_eager ? malloc(count * rig->slab_bytes) : NULL;
+    assert_true(work.copies || !rig->is_eager);
+    expert_consumer consumer = {
+        .consume = check_arrivals, .context = &work, .group_size = GROUP_SLABS, .is_eager = rig->is_eager};
+    bool ok = store_deliver(rig->experts, &consumer, &rig->error);
+    for (uint32_t demand = 0; ok && demand < count; demand++) {
+        assert_int_equal(work.seen[demand], SLAB_WHOLE);
+        if (work.copies)
+            assert_intact(&work, demand, work.copies + demand * rig->slab_bytes);
+    }
+    free(work.copies);
+    return ok;
 }
 
 bool rig_decode(store_rig *rig, uint32_t layer, uint32_t first, uint32_t count) {

@@ -19,6 +19,8 @@ typedef struct {
     sluice_monitor monitor;
     byte_buffer notes; /* one a line */
     sluice_error error;
+    bool is_eager;   /* as the consumer of what is delivered next */
+    unsigned fronts; /* that came without their backs */
 } store_rig;
 
 /* Writes the container into the scratch folder, and returns its path. */

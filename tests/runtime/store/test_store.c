@@ -24,6 +24,7 @@ static void act_at_random(store_rig *rig, uint32_t slots, random_state *generato
         uint32_t count = pass.rows == 1 ? RIG_TOP_K : 1 + (uint32_t)random_below(generator, RIG_EXPERTS);
         uint32_t next_layer = layer % (RIG_LAYERS - 1) + 1,
                  next = (uint32_t)random_below(generator, RIG_EXPERTS);
+        rig->is_eager = pass.rows == 1 && step % 3;
         rig_request(rig, layer, first, count, pass);
         rig_guess(rig, next_layer, next + (random_below(generator, 5) ? 0 : 2), RIG_TOP_K);
         if (random_below(generator, 10))
