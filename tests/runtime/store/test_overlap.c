@@ -167,8 +167,8 @@ static void pieces_may_end_in_any_order_on_either_queue(void **state) {
     }
 }
 
-/* Calls `try` with each of a slab's reads going wrong in each way. */
-static void for_every_bad_read(bool has_mirror, void (*try)(store_rig *rig)) {
+/* Calls `attempt` with each of a slab's reads going wrong in each way. */
+static void for_every_bad_read(bool has_mirror, void (*attempt)(store_rig *rig)) {
     drive.order = AT_RANDOM;
     for (unsigned nth = 1, reads = 1; nth <= reads; nth++)
         for (int is_silent = 0; is_silent < 2; is_silent++) {
@@ -180,7 +180,7 @@ static void for_every_bad_read(bool has_mirror, void (*try)(store_rig *rig)) {
             assert_true(reads >= 3);
             drive.bad_read = reads + nth;
             drive.fault = is_silent ? SLUICE_OK : SLUICE_E_IO;
-            try(&rig);
+            attempt(&rig);
             rig_close(&rig);
         }
 }
@@ -228,10 +228,17 @@ static void a_refused_piece_is_read_through_the_page_cache(void **state) {
 
 /* ---- Whole models ---- */
 
+/* ThreadSanitizer cannot see inside OpenMP, and takes its hand-overs for races. */
+#ifdef __SANITIZE_THREAD__
+enum { THREADS = 1 };
+#else
+enum { THREADS = 2 };
+#endif
+
 static sluice_model *open_streamed(const mirrored *files, bool has_mirror) {
     drive.ended = 0;
     return open_test_model(files->path, (sluice_options){.io = SLUICE_IO_BUFFERED,
-                                                         .threads = 2,
+                                                         .threads = THREADS,
                                                          .mirrors = &files->mirror,
                                                          .mirror_count = has_mirror});
 }
