@@ -99,6 +99,37 @@ static void converting_with_a_calibration(void **state) {
     options.calibration = NULL;
 }
 
+static bool convert_and_calibrate(sluice_error *error) {
+    sluice_converter *converter = sluice_converter_new(&options, error);
+    if (!converter)
+        return false;
+    sluice_converter_set_calibration(converter, SLUICE_ON, "lock", 4);
+    bool ok = sluice_converter_convert(converter, SOURCE, path, NULL, NULL, error);
+    sluice_converter_free(converter);
+    return ok;
+}
+
+static byte_buffer calibrated;
+
+/* A failure to remove the work folder does not fail a finished conversion. */
+static void judge_stages(bool succeeded) {
+    sluice_error error;
+    assert_true(os_path_kind(path) == OS_MISSING ? !succeeded : has_contents(path, &calibrated));
+    if (bench_file_count() > succeeded) {
+        assert_ok(convert_and_calibrate(&error), &error);
+        assert_true(has_contents(path, &calibrated) && bench_file_count() == 1);
+    }
+}
+
+static void converting_and_calibrating(void **state) {
+    (void)state;
+    sluice_error error;
+    assert_ok(convert_and_calibrate(&error), &error);
+    calibrated = contents_of(path);
+    sweep_faults(&(scenario){bench_clear, convert_and_calibrate, judge_stages}, all);
+    buffer_free(&calibrated);
+}
+
 static void synthesizing(void **state) {
     (void)state;
     config = CHECKPOINT("gpt_oss") "/config.json";
@@ -359,6 +390,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_spare_is_checked_as_it_is_used),
         sweep_test(calibrating),
         sweep_test(converting_with_a_calibration),
+        sweep_test(converting_and_calibrating),
     };
     inject_start();
     all = wants_all(argc, argv);
