@@ -113,11 +113,12 @@ uint64_t calibration_squares_at(const calibration_layout *layout, uint32_t layer
            (uint64_t)expert * (layout->desc->hidden + layout->desc->experts.width);
 }
 
-void calibration_foresee(calibration_facts *facts, const model_desc *desc, uint32_t block, uint64_t tokens) {
-    calibration_lay_out(&facts->layout, desc, block);
-    facts->tokens = tokens;
-    facts->samples = choices_per_token(desc) ? (uint32_t)min_u64(tokens, MAX_CALIBRATION_SAMPLES) : 0;
-    facts->checksum = 0;
+calibration_facts calibration_foresee(const model_desc *desc, uint32_t block, uint64_t tokens) {
+    calibration_facts facts = {.tokens = tokens};
+    calibration_lay_out(&facts.layout, desc, block);
+    if (choices_per_token(desc))
+        facts.samples = (uint32_t)min_u64(tokens, MAX_CALIBRATION_SAMPLES);
+    return facts;
 }
 
 /* ---- Samples ---- */

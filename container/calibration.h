@@ -65,7 +65,7 @@ typedef struct {
 } calibration_facts;
 
 /* What calibrating on so many tokens gives. `block` is as above. */
-void calibration_foresee(calibration_facts *facts, const model_desc *desc, uint32_t block, uint64_t tokens);
+calibration_facts calibration_foresee(const model_desc *desc, uint32_t block, uint64_t tokens);
 
 /* Of the file, and of the part that its reader and its writer hold in memory. */
 uint64_t calibration_file_bytes(const calibration_facts *facts);

@@ -176,7 +176,7 @@ static bool plan(staged *self, sluice_error *error) {
     if (!survey_draft(self, error) || !find_earlier_work(self, error))
         return false;
     uint64_t tokens = round_up(settings->text_size / BYTES_PER_TOKEN + 1, ROUND_TOKENS);
-    calibration_foresee(&self->facts, container_description(self->target.model), 0, tokens);
+    self->facts = calibration_foresee(container_description(self->target.model), 0, tokens);
     stage_seconds times = {0};
     bool fits =
         (self->has_calibration ||

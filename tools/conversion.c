@@ -10,7 +10,8 @@
 static const cli_option rows[] = {
     {CLI_FIELD(conversion_flags, output), "-o, --output M.slab", "the container to write"},
     {CLI_FIELD(conversion_flags, options.experts), "--experts TYPE",
-     "q2.5, q3, q4, q6, q8, bf16 or f32 for routed experts, or the older q2 (default q4)"},
+     "q2.5, q3, q4, q6, q8, bf16 or f32 for routed experts, or the older q2 (default: q4, or the type that "
+     "holds the source's own codes)"},
     {CLI_FIELD(conversion_flags, options.trunk), "--trunk TYPE",
      "q4, q6, q8, bf16 or f32 for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of "
      "up to 4 bits, "

@@ -60,7 +60,7 @@ static bool lay_out(calibrating *work, const char *path, sluice_error *error) {
     work->desc = *container_description(file);
     work->identity = container_identity(file);
     container_close(file);
-    calibration_foresee(&work->facts, &work->desc, work->request->block, work->request->count);
+    work->facts = calibration_foresee(&work->desc, work->request->block, work->request->count);
     return true;
 }
 

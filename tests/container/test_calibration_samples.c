@@ -44,7 +44,7 @@ static int tear_down(void **state) {
 /* Of the tokens, which come in two passes, only the first `samples` are kept. */
 static bool write_file(uint32_t samples) {
     enum { FIRST_PASS = 70 };
-    calibration_foresee(&facts, desc, 64, TOKENS);
+    facts = calibration_foresee(desc, 64, TOKENS);
     facts.samples = samples;
     const routed_tokens passes[] = {
         {FIRST_PASS, inputs[0], experts[0], weights[0]},
@@ -85,7 +85,7 @@ static void the_first_tokens_come_back(void **state) {
 
 static void a_long_text_is_sampled_only_up_to_the_limit(void **state) {
     (void)state;
-    calibration_foresee(&facts, desc, 64, MAX_CALIBRATION_TOKENS);
+    facts = calibration_foresee(desc, 64, MAX_CALIBRATION_TOKENS);
     assert_int_equal(facts.samples, 32768);
 }
 

@@ -72,7 +72,7 @@ static void seal_samples(char *file, size_t size, const model_desc *desc) {
     memcpy(&header, file, min_u64(size, sizeof header));
     if (header.version != SAMPLES_VERSION || !calibration_block_is_valid(header.block))
         return;
-    calibration_foresee(&facts, desc, header.block, header.samples);
+    facts = calibration_foresee(desc, header.block, header.samples);
     if (!facts.samples || size != calibration_file_bytes(&facts))
         return;
     for (uint32_t layer = 0; layer < desc->layer_count; layer++)

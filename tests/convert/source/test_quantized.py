@@ -187,6 +187,14 @@ def test_mxfp4_in_another_type_gets_a_warning_before_the_work(sluice, tmp_path):
     assert "--experts fp4 would keep their codes" in notes
 
 
+def test_calibrating_leaves_carried_experts_as_they_are(sluice, tmp_path):
+    expected = mxfp4_checkpoint(sluice, tmp_path, powers=(118, 122))
+    (tmp_path / "text").write_text("The gates open at dawn.")
+    weights, notes = round_trip(sluice, tmp_path / "fp4", "--calibration-text", tmp_path / "text")
+    assert_same(weights, expected)
+    assert "only the trunk gains" in notes
+
+
 def test_mxfp4_past_the_range_of_f16_is_refused(sluice, tmp_path):
     mxfp4_checkpoint(sluice, tmp_path, powers=(143, 145))
     assert "too large for fp4" in sluice.error("convert", tmp_path / "fp4", "-o", tmp_path / "m.slab")
