@@ -238,7 +238,7 @@ static bool convert_in_stages(staged *self, sluice_error *error) {
     if (!obstacle)
         return plan(self, error) && (self->settings->options.dry_run || run_stages(self, error));
     if (self->settings->calibrate == SLUICE_ON)
-        return fail(error, SLUICE_E_ARGUMENT, "%s cannot be calibrated: %s; leave out --calibrate",
+        return fail(error, SLUICE_E_ARGUMENT, "%s cannot be calibrated: %s; convert it in one pass",
                     self->source, obstacle);
     note(&self->monitor, "not calibrating, since %s", obstacle);
     return make_container(self, NULL, error);

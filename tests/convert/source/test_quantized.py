@@ -189,6 +189,7 @@ def test_mxfp4_in_another_type_gets_a_warning_before_the_work(sluice, tmp_path):
 
 def test_calibrating_leaves_carried_experts_as_they_are(sluice, tmp_path):
     expected = mxfp4_checkpoint(sluice, tmp_path, powers=(118, 122))
+    (tmp_path / "fp4" / "tokenizer.json").write_bytes((models.checkpoint("gpt_oss") / "tokenizer.json").read_bytes())
     (tmp_path / "text").write_text("The gates open at dawn.")
     weights, notes = round_trip(sluice, tmp_path / "fp4", "--calibration-text", tmp_path / "text")
     assert_same(weights, expected)
