@@ -1,9 +1,7 @@
 /* Handing a request's experts to the caller as they arrive.
  *
  * A slab's checksum is one serial hash, which takes longer than computing on the slab. So an eager consumer
- * gets the bytes at once, and the helpers hash them meanwhile. A request still ends only when all have
- * passed.
- */
+ * gets the bytes at once, while the helpers hash them. A request ends only when all have passed. */
 #include "runtime/store/state.h"
 
 typedef struct {
