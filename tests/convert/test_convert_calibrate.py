@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from support import models
 from support.calibration_reader import Calibration
 from support.caps import sanitized
+from support.checkpoints import random_moe, write_checkpoint
 from support.hub import MODEL, Hub
 from support.peak import least_budget, run_within
 from support.slab_reader import Container
@@ -52,8 +54,10 @@ def test_one_command_gives_the_bytes_of_three(sluice, tmp_path, text, family, fl
 
 
 def test_narrow_experts_are_calibrated_on_the_shipped_text_by_default(sluice, tmp_path):
-    """The short context keeps it quick."""
-    source = models.copy_checkpoint("qwen3_moe", tmp_path / "source", max_position_embeddings=64)
+    config, tensors = random_moe(hidden=16, width=16, heads=2)
+    source = write_checkpoint(tmp_path / "source", config | {"max_position_embeddings": 32}, tensors)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(SOURCE / name, source)
     output, flags = tmp_path / "m.slab", ("--experts", "q3")
     sluice("convert", source, "-o", output, *flags, *ONE_THREAD)
     assert output.read_bytes() == by_hand(sluice, source, tmp_path, (), (), flags)
