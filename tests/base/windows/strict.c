@@ -19,6 +19,51 @@ static BOOL refuse(DWORD code) {
     return FALSE;
 }
 
+/* ---- What a handle is ---- */
+
+enum { REMEMBERED_HANDLES = 256 };
+
+extern __typeof__(CloseHandle) *__real___imp_CloseHandle;
+
+typedef struct {
+    HANDLE file;
+    uint64_t identity;
+    bool is_unbuffered;
+} handle_facts;
+
+/* Asking Wine takes several times as long as a small read. */
+static handle_facts remembered[REMEMBERED_HANDLES];
+
+static handle_facts *place_of(HANDLE file) {
+    return &remembered[(uintptr_t)file / 4 % REMEMBERED_HANDLES];
+}
+
+static handle_facts facts_of(HANDLE file) {
+    AcquireSRWLockExclusive(&lock);
+    if (place_of(file)->file != file) {
+        BY_HANDLE_FILE_INFORMATION info = {0};
+        IO_STATUS_BLOCK status;
+        ULONG mode = 0;
+        GetFileInformationByHandle(file, &info);
+        NtQueryInformationFile(file, &status, &mode, sizeof mode, FileModeInformation);
+        *place_of(file) = (handle_facts){file, (uint64_t)info.nFileIndexHigh << 32 | info.nFileIndexLow,
+                                         mode & FILE_NO_INTERMEDIATE_BUFFERING};
+    }
+    handle_facts facts = *place_of(file);
+    ReleaseSRWLockExclusive(&lock);
+    return facts;
+}
+
+static BOOL WINAPI strict_close(HANDLE handle) {
+    AcquireSRWLockExclusive(&lock);
+    if (place_of(handle)->file == handle)
+        place_of(handle)->file = NULL;
+    ReleaseSRWLockExclusive(&lock);
+    return __real___imp_CloseHandle(handle);
+}
+
+REPLACE(CloseHandle, strict_close);
+
 /* ---- Files that have been mapped or cached ---- */
 
 enum { MAX_CACHED_FILES = 256 };
@@ -29,12 +74,6 @@ static uint64_t cached_files[MAX_CACHED_FILES]; /* the latest */
 static size_t cached_count;
 static unsigned serial_reads;
 
-static uint64_t identity_of(HANDLE file) {
-    BY_HANDLE_FILE_INFORMATION facts = {0};
-    GetFileInformationByHandle(file, &facts);
-    return (uint64_t)facts.nFileIndexHigh << 32 | facts.nFileIndexLow;
-}
-
 static bool is_cached(uint64_t identity) {
     for (size_t i = 0; i < min_u64(cached_count, MAX_CACHED_FILES); i++)
         if (cached_files[i] == identity)
@@ -43,7 +82,7 @@ static bool is_cached(uint64_t identity) {
 }
 
 static void remember_as_cached(HANDLE file) {
-    uint64_t identity = identity_of(file);
+    uint64_t identity = facts_of(file).identity;
     AcquireSRWLockExclusive(&lock);
     if (!is_cached(identity))
         cached_files[cached_count++ % MAX_CACHED_FILES] = identity;
@@ -51,7 +90,7 @@ static void remember_as_cached(HANDLE file) {
 }
 
 static void count_if_serial(HANDLE file) {
-    uint64_t identity = identity_of(file);
+    uint64_t identity = facts_of(file).identity;
     AcquireSRWLockExclusive(&lock);
     if (is_cached(identity) && !serial_reads++)
         fputs("strict.c: Windows would serve these reads one at a time\n", stderr);
@@ -113,15 +152,8 @@ static DWORD WINAPI run_drive(void *unused) {
     }
 }
 
-static bool is_unbuffered(HANDLE file) {
-    IO_STATUS_BLOCK status;
-    ULONG mode = 0;
-    NtQueryInformationFile(file, &status, &mode, sizeof mode, FileModeInformation);
-    return mode & FILE_NO_INTERMEDIATE_BUFFERING;
-}
-
 static BOOL WINAPI strict_read(HANDLE file, void *data, DWORD size, DWORD *count, OVERLAPPED *operation) {
-    bool unbuffered = operation && is_unbuffered(file);
+    bool unbuffered = operation && facts_of(file).is_unbuffered;
     if (operation && !unbuffered)
         remember_as_cached(file);
     if (unbuffered && !operation->hEvent)
