@@ -1,7 +1,7 @@
 # The stages of .ci/run. Each can be run alone, and installs what it needs.
 
-.PHONY: lint check-format check-includes check-scripts tidy test-sanitized test-threads test-reference \
-        test-emulated reference-python
+.PHONY: lint check-format check-includes check-scripts check-warnings tidy test-sanitized test-threads \
+        test-reference test-emulated reference-python
 
 ALL_SOURCES = $(shell find $(wildcard base container convert cuda examples include runtime tests tools) \
                 -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -20,8 +20,9 @@ endif
 
 lint:
 	@scripts/install-packages build test lint windows
-	@$(MAKE) $(PARALLEL) check-format check-includes check-scripts tidy
-	@$(MAKE) $(PARALLEL) $(FOR_WINDOWS) tidy TIDY_SOURCES='$(wildcard base/windows/*.c tests/base/windows/[st]*.c)' \
+	@$(MAKE) $(PARALLEL) check-format check-includes check-scripts check-warnings tidy
+	@$(MAKE) $(PARALLEL) $(FOR_WINDOWS) check-warnings tidy \
+	    TIDY_SOURCES='$(wildcard base/windows/*.c tests/base/windows/[st]*.c)' \
 	    TIDY_FLAGS='--target=x86_64-w64-mingw32 --sysroot=/usr'
 
 check-format:
@@ -37,12 +38,18 @@ check-scripts:
 	$(LINT_PYTHON) -m mypy
 
 TIDY_SOURCES ?= $(filter-out tests/cuda/declarations.c,$(call sources,base container convert cuda examples runtime tests tools))
-tidy: $(patsubst %.c,$(BUILD)/%.tidy,$(TIDY_SOURCES))
+TIDY_REPORTS := $(patsubst %.c,$(BUILD)/%.tidy,$(TIDY_SOURCES))
+tidy: $(TIDY_REPORTS)
 
-# The object is remade whenever a header of the source changes, so the check follows it.
-$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
-	$(call say,TIDY)clang-tidy --quiet $*.c -- $(filter-out -Wa%,$(ALL_CFLAGS)) $(TIDY_FLAGS) >$@ 2>&1 || \
-	    { cat $@; false; }
+# Some of the sources are in no program that gcc builds.
+check-warnings: $(call objects,$(TIDY_SOURCES))
+
+# It needs no object, so it can run beside a build. The analyzer spends much of its time allocating, and huge pages help.
+$(BUILD)/%.tidy: %.c .clang-tidy | libraries-found
+	@mkdir -p $(@D) && $(CC) $(ALL_CFLAGS) -MM -MP -MT $@ -MF $@.d $<
+	$(call say,TIDY)GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+	    clang-tidy --quiet $< -- $(filter-out -Wa%,$(ALL_CFLAGS)) $(TIDY_FLAGS) >$@ 2>&1 || { cat $@; false; }
+-include $(if $(filter tidy %.tidy,$(MAKECMDGOALS)),$(wildcard $(TIDY_REPORTS:=.d)))
 
 # ---- Running it ----
 
@@ -53,7 +60,11 @@ SANITIZER_RUN := ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTI
 # gcc clears the upper halves of vectors before a call only with the last flag. Without that, a kernel that calls plain
 # code runs tens of times slower on Intel.
 LIGHTLY_OPTIMIZED := -O1 -g1 -fexpensive-optimizations
-SANITIZED = BUILD=$(BUILD)/sanitized NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=address,undefined -fno-sanitize-recover=all'
+# The tests start the program thousands of times, and each start would relocate megabytes of the sanitizers' tables.
+SANITIZED = BUILD=$(BUILD)/sanitized NVCC= LDFLAGS=-no-pie KERNEL_CFLAGS=-O2 \
+            CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=address,undefined -fno-sanitize-recover=all'
+# Sanitized tests spend most of their time in the kernels, where -O2 merges checks and takes no longer to compile.
+$(BUILD)/runtime/kernels/%.o: ALL_CFLAGS += $(KERNEL_CFLAGS)
 # Not the thread pool: ThreadSanitizer cannot see inside libgomp, and takes its hand-overs for races.
 THREADED = BUILD=$(BUILD)/threads NVCC= CFLAGS='$(LIGHTLY_OPTIMIZED) -fsanitize=thread' \
            ONLY='tests/runtime/store tests/runtime/prompts tests/base/test_files'

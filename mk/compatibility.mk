@@ -16,11 +16,11 @@ $(CACHED_RELEASE):
 	git archive $(RELEASED_COMMIT) | tar -x -C $@.part
 	@mv $@.part $@
 
-# Without this make's variables: the release is always built with its own defaults.
+# Without this make's variables: the release is always built with its own defaults, less the debugging information.
 released: | $(filter $(CACHED_RELEASE),$(RELEASED))
 ifeq ($(RELEASED),$(CACHED_RELEASE))
 	@env -u MAKEFLAGS -u BUILD -u CFLAGS -u WERROR $(MAKE) --no-print-directory -j$(JOBS) -C $(RELEASED) \
-	    build/sluice build/libsluice.so
+	    CFLAGS=-O2 build/sluice build/libsluice.so
 endif
 
 test-compatibility: released $(PYTHON_READY)

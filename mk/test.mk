@@ -17,6 +17,9 @@ demo: packages
 
 check: check-c check-python
 
+# Each model that opens or closes passes libgomp's barriers. With the cores busy, spinning there outlasts a tiny run.
+test check check-c check-python: export GOMP_SPINCOUNT := 0
+
 # ---- C ----
 
 # ONLY=tests/runtime/store, say, narrows the tests to that folder. WITHOUT=draft leaves test_draft.c out.
