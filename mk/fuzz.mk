@@ -36,8 +36,8 @@ TEST_OBJECTS += $(call objects,$(wildcard tests/fuzz/*.c))
 # Wide vectors take longer to compile than all the rest, so narrower code answers to their names.
 ifeq ($(shell uname -m),x86_64)
 WIDE_OBJECTS := %/x86/avx512.o %/x86/avx_vnni.o %/quantize/avx2.o %/quantize/avx512.o
-STAND_INS := fill_avx512=fill_avx2 fill_avx_vnni=fill_avx2 encode_tile_avx2=encode_tile_baseline \
-             encode_tile_avx512=encode_tile_baseline
+STAND_INS := fill_avx512=fill_avx2 fill_avx_vnni=fill_avx2 QUANTIZE_AVX2=QUANTIZE_BASELINE \
+             QUANTIZE_AVX512=QUANTIZE_BASELINE
 $(BUILD)/runtime/kernels/x86/avx2.o: override CFLAGS += -fno-sanitize=undefined
 endif
 
