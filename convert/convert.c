@@ -53,18 +53,9 @@ static source_view view_of(const conversion *self, const matrix_slot *slot) {
 }
 
 static bool quantize_run(const job *work, const matrix_slot *slot, const row_run *run, sluice_error *error) {
-    const importance_matrix *calibration = work->calibration;
     error_costs costs = {0};
-    float *room = NULL;
-    if (calibration && type_heeds_costs(slot->type)) {
-        room = malloc(slot->columns * sizeof *room);
-        if (!room)
-            return fail_memory(error);
-        costs = importance_costs(calibration, slot->piece, slot->index, room);
-    }
-    bool ok = encode_run(work->spec.desc, slot, run, &costs, error);
-    free(room);
-    return ok;
+    return (!work->calibration || importance_costs(work->calibration, slot, run, &costs, error)) &&
+           encode_run(work->spec.desc, slot, run, &costs, error);
 }
 
 /* Headers do not show these two causes of error, so the warnings come when the first of each is met. */

@@ -4,8 +4,7 @@
 #define CONVERT_IMPORTANCE_H
 
 #include "base/parallel_job.h"
-#include "container/pieces.h"
-#include "convert/quantize.h"
+#include "convert/pipeline.h"
 
 typedef struct importance_matrix importance_matrix;
 
@@ -21,8 +20,9 @@ const float *importance_heat(const importance_matrix *self);
 bool importance_prepare(importance_matrix *self, const piece *pieces, size_t count, weight_type experts,
                         parallel_job *parallel, unsigned threads, sluice_error *error);
 
-/* The costs of a tensor, or of matrix `index` of a slab; all NULL if nothing is known. They may point into
- * `room`, which holds a float for each column. Thread-safe. */
-error_costs importance_costs(const importance_matrix *self, const piece *part, uint32_t index, float *room);
+/* The costs of a run of rows, whose `values` are filled; all NULL if nothing is known. They last until the
+ * same worker's next call. A worker gives a slab's runs in order. Thread-safe. */
+bool importance_costs(importance_matrix *self, const matrix_slot *slot, const row_run *run,
+                      error_costs *costs, sluice_error *error);
 
 #endif

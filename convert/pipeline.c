@@ -36,8 +36,8 @@ typedef struct {
 bool encode_run(const model_desc *desc, const matrix_slot *slot, const row_run *run, const error_costs *costs,
                 sluice_error *error) {
     if (desc->rotated && slot->piece->kind != PIECE_SPARE)
-        return quantize_rotated_rows(slot->type, run->values, run->count, slot->columns, NULL, run->encoded,
-                                     run->loss, error);
+        return quantize_rotated_rows(slot->type, run->values, run->count, slot->columns,
+                                     costs ? costs->correlation : NULL, run->encoded, run->loss, error);
     return quantize_rows(slot->type, run->values, run->count, slot->columns, costs, run->encoded, run->loss,
                          error);
 }
@@ -170,7 +170,7 @@ static bool write_piece(void *context, unsigned worker, size_t index, sluice_err
     if (!space->values || !space->encoded)
         return fail_memory(error);
     quantize_loss loss = {0};
-    row_run run = {.values = space->values, .encoded = space->encoded, .loss = &loss};
+    row_run run = {.values = space->values, .encoded = space->encoded, .loss = &loss, .worker = worker};
     const weight_supplier *supplier = &state->plan->supplier;
     return (state->pieces[index].kind == PIECE_SLAB ? write_slab : write_tensor)(state, index, &run, error) &&
            (!supplier->check || supplier->check(supplier->context, &state->pieces[index], error)) &&

@@ -23,6 +23,7 @@ typedef struct {
     float *values;       /* scratch for count * columns */
     void *encoded;       /* receives matrix_bytes(type, count, columns) */
     quantize_loss *loss; /* is added to */
+    unsigned worker;     /* below MAX_WORKERS; has the whole piece to itself */
 } row_run;
 
 /* Encodes the run's `values` as the model stores the slot. `costs` may be NULL. */

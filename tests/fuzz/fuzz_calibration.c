@@ -20,19 +20,21 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsi
     return size;
 }
 
-static void quantize_expert(const importance_matrix *calibration, const piece *slab, slab_part part,
-                            uint32_t columns) {
-    float values[MAX_COLUMNS], room[MAX_COLUMNS];
+static void quantize_row(importance_matrix *calibration, const model_desc *desc, const matrix_slot *slot,
+                         uint32_t row) {
+    float values[MAX_COLUMNS];
     uint8_t tiles[MAX_COLUMNS / GROUP_SIZE * TILE_BYTES(4, 16, 1)] __attribute__((aligned(16)));
     sluice_error error;
-    assert_true(columns <= MAX_COLUMNS);
-    for (uint32_t i = 0; i < columns; i++)
-        values[i] = (float)(i * i % 37) - 18;
-    error_costs costs = importance_costs(calibration, slab, part, room);
-    assert_ok(quantize_rows(WEIGHT_Q4, values, 1, columns, &costs, tiles, &(quantize_loss){0}, &error),
-              &error);
-    matrix_read_row(&(matrix){tiles, WEIGHT_Q4, 1, columns}, 0, values);
-    for (uint32_t i = 0; i < columns; i++)
+    assert_true(slot->columns <= MAX_COLUMNS);
+    for (uint32_t i = 0; i < slot->columns; i++)
+        values[i] = (float)((i * i + row) % 37) - 18;
+    row_run run = {.first = row, .count = 1, .values = values, .encoded = tiles, .loss = &(quantize_loss){0}};
+    error_costs costs;
+    if (!accepted(importance_costs(calibration, slot, &run, &costs, &error), &error) || row > 0)
+        return;
+    assert_ok(encode_run(desc, slot, &run, &costs, &error), &error);
+    matrix_read_row(&(matrix){tiles, slot->type, 1, slot->columns}, 0, values);
+    for (uint32_t i = 0; i < slot->columns; i++)
         assert_true(isfinite(values[i]));
 }
 
@@ -41,8 +43,14 @@ static void use(importance_matrix *calibration, const model_desc *desc) {
     const piece slab = {.kind = PIECE_SLAB};
     parallel_job *parallel = parallel_job_create(NULL, &error);
     assert_ok(parallel && importance_prepare(calibration, &slab, 1, WEIGHT_Q4, parallel, 1, &error), &error);
-    quantize_expert(calibration, &slab, SLAB_GATE, desc->hidden);
-    quantize_expert(calibration, &slab, SLAB_DOWN, desc->experts.width);
+    for (slab_part part = 0; part < SLAB_MATRICES; part++) {
+        matrix_slot slot = {.piece = &slab,
+                            .index = part,
+                            .type = desc->rotated && part == SLAB_UP ? WEIGHT_Q3 : WEIGHT_Q4,
+                            .columns = part == SLAB_DOWN ? desc->experts.width : desc->hidden};
+        for (uint32_t row = 0; row < (part == SLAB_DOWN ? 1 : desc->experts.width); row++)
+            quantize_row(calibration, desc, &slot, row);
+    }
     for (size_t i = 0; i < (size_t)desc->layer_count * desc->experts.count; i++)
         assert_true(isfinite(importance_heat(calibration)[i]) && importance_heat(calibration)[i] >= 0);
     parallel_job_free(parallel);
@@ -98,10 +106,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     store_checksum(file.data, size, 0, size);
     const char *path = fuzz_file("m.calib", file.data, file.size);
     read_samples(path, desc);
-    importance_matrix *calibration = importance_open(path, desc, &error);
-    if (accepted(calibration != NULL, &error))
-        use(calibration, desc);
-    importance_free(calibration);
+    static model_desc variant;
+    variant = *desc;
+    for (int rotated = 0; rotated < 2; rotated++) {
+        variant.rotated = rotated;
+        importance_matrix *calibration = importance_open(path, &variant, &error);
+        if (accepted(calibration != NULL, &error))
+            use(calibration, &variant);
+        importance_free(calibration);
+    }
     buffer_free(&file);
     return 0;
 }
