@@ -3,7 +3,8 @@
  *     LANES                    floats in a vector
  *     TARGET                   the attribute that enables its instructions
  *     KERNELS                  the table's name
- *     LESSER(a, b), GREATER    optional: instructions for a < b ? a : b, and for a > b ? a : b */
+ *     LESSER(a, b), GREATER    optional: instructions for a < b ? a : b, and for a > b ? a : b
+ *     CHOOSE(mask, yes, no)    optional: one that picks by a mask of whole lanes */
 #include <math.h>
 #include <string.h>
 

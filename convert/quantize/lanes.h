@@ -30,7 +30,11 @@ LANE_FUNCTION floats splat(float value) {
 }
 
 LANE_FUNCTION floats choose(ints condition, floats yes, floats no) {
+#ifdef CHOOSE
+    return CHOOSE(condition, yes, no);
+#else
     return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+#endif
 }
 
 #ifndef LESSER
