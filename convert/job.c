@@ -10,7 +10,6 @@
 #include "convert/report.h"
 
 static const char MIXED[] = "mixed", TWO_AND_A_HALF[] = "q2.5";
-static const bool ROTATE_BY_DEFAULT = false;
 
 /* The message names only the usual types; docs/convert.md has the rest. */
 static bool parse_type(const char *name, const char *purpose, const char *more, weight_type *type,
@@ -116,7 +115,7 @@ static bool wants_rotation(const job *self) {
     const container_types *types = &self->spec.types;
     bool quantizes = weight_is_quantized(types->trunk) ||
                      (self->spec.desc->experts.count && weight_is_quantized(types->experts[0]));
-    return quantizes && (self->rotation == SLUICE_AUTO ? ROTATE_BY_DEFAULT : self->rotation == SLUICE_ON);
+    return quantizes && self->rotation != SLUICE_OFF;
 }
 
 bool job_allow_carrying_over(job *self) {

@@ -50,15 +50,30 @@ def test_an_f32_container_holds_the_checkpoint(sluice):
     assert all(np.array_equal(found[name], source[name]) for name in source)
 
 
-@pytest.mark.parametrize("type_name", slab_reader.TYPES)
-def test_both_readers_decode_the_same_weights(sluice, tmp_path, type_name):
-    path = models.container(sluice, "qwen3_moe", "--experts", type_name, "--trunk", type_name)
+def read_both_ways(sluice, tmp_path, type_name, rotation):
+    """Pairs of each weight from `export` and from the second reader."""
+    path = models.container(
+        sluice, "qwen3_moe", "--experts", type_name, "--trunk", type_name, "--rotation", rotation, "--no-calibrate"
+    )
     sluice("export", path, "-o", tmp_path / "exported")
     exported, container = read_checkpoint(tmp_path / "exported"), Container(path)
     found = weights_by_source_name(container)
     assert container.slab_types == [type_name] * 3
+    assert container.rotated == (rotation == "on")
     assert found.keys() == exported.keys()
-    assert all(np.array_equal(found[name], exported[name]) for name in exported)
+    return [(found[name], exported[name]) for name in exported]
+
+
+@pytest.mark.parametrize("type_name", [name for name in slab_reader.TYPES if name not in ("q3", "q2t")])
+def test_both_readers_decode_the_same_weights(sluice, tmp_path, type_name):
+    assert all(np.array_equal(*pair) for pair in read_both_ways(sluice, tmp_path, type_name, "off"))
+
+
+@pytest.mark.parametrize("type_name", ["q8", "q4", "q3", "q2t", "fp4"])
+def test_both_readers_undo_the_rotation(sluice, tmp_path, type_name):
+    """The second reader rotates in double precision."""
+    for found, exported in read_both_ways(sluice, tmp_path, type_name, "on"):
+        assert np.abs(found - exported).max() <= 1e-6 * np.abs(exported).max()
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
