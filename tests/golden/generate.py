@@ -1,4 +1,4 @@
-"""Makes the golden files of a new format version: generate.py SLUICE FOLDER.
+"""Makes the golden files of a new format version: generate.py SLUICE FOLDER, where the folder's name says which.
 
 Never run it over a folder that a release has shipped. Those files are the promise.
 """
@@ -26,6 +26,13 @@ FAMILIES = {
     "q4": "qwen3_moe",
     "q2": "deepseek_v3",
 }
+# Rotation, and the types that came with it: the family, and the flags of convert.
+FORMAT3 = {
+    "rotated": ("qwen3_moe", "--experts", "q4", "--trunk", "q6"),
+    "trellis": ("qwen3_moe", "--experts", "q2.5", "--trunk", "q8", "--no-calibrate"),
+    "tables": ("qwen3_moe", "--experts", "fp4", "--trunk", "nl4", "--rotation", "off"),
+    "parts": ("qwen3_moe", "--experts", "fp4g16", "--trunk", "q4g32", "--rotation", "off"),
+}
 POSITIONS = 12
 TEXT = "Sluice gates,\n  écluses<|im_end|>"
 
@@ -42,23 +49,27 @@ def weights_digest(folder):
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
-def main(program, folder, scratch):
-    def sluice(*args, **options):
-        environment = os.environ | {"XDG_CACHE_HOME": str(scratch)}
-        command = [program, *map(str, args)]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment, **options).stdout
+def make_container(sluice, folder, scratch, name, family, *flags):
+    model, exact = folder / f"{name}.slab", scratch / f"{name}.slab"
+    sluice("convert", models.checkpoint(family), "-o", model, *flags, "--align", "4K")
+    sluice("export", model, "-o", scratch / name)
+    sluice("convert", scratch / name, "-o", exact, *models.F32)
+    ids = models.expected(family)["prompt"][:64].tolist()
+    logits = models.logits(sluice, exact, ids, "--kv", "f32", "--gpu", "off", "--no-heat")
+    np.save(folder / f"{name}.npy", logits[-POSITIONS:])
+    return {"ids": ids, "weights": weights_digest(scratch / name)}
 
-    folder.mkdir()
+
+def make_format3(sluice, folder, scratch):
+    return {"containers": {name: make_container(sluice, folder, scratch, name, *how) for name, how in FORMAT3.items()}}
+
+
+def make_format1(sluice, folder, scratch):
     expected = {"text": TEXT, "containers": {}}
     for kind, family in FAMILIES.items():
-        model, exact = folder / f"{kind}.slab", scratch / f"{kind}.slab"
-        sluice("convert", models.checkpoint(family), "-o", model, "--experts", kind, "--trunk", kind, "--align", "4K")
-        sluice("export", model, "-o", scratch / kind)
-        sluice("convert", scratch / kind, "-o", exact, *models.F32)
-        ids = models.expected(family)["prompt"][:64].tolist()
-        logits = models.logits(sluice, exact, ids, "--kv", "f32", "--gpu", "off", "--no-heat")
-        np.save(folder / f"{kind}.npy", logits[-POSITIONS:])
-        expected["containers"][kind] = {"ids": ids, "weights": weights_digest(scratch / kind)}
+        expected["containers"][kind] = make_container(
+            sluice, folder, scratch, kind, family, "--experts", kind, "--trunk", kind
+        )
     expected["tokens"] = json.loads(sluice("tokenize", folder / "q4.slab", "-p", TEXT))
 
     for source, ids in ("manifest", "1,2,3"), ("learned", "4,5,6,7,8"):
@@ -74,6 +85,17 @@ def main(program, folder, scratch):
     chat = ("chat", folder / "f32.slab", "-n", 6, "--temp", 0, "--gpu", "off", "--no-heat")
     first = sluice(*chat, input=f"Open the gates.\n/save {folder / 'f32.session'}\n")
     expected["next_reply"] = sluice(*chat, input="Open the gates.\nAnd then?\n").removeprefix(first)
+    return expected
+
+
+def main(program, folder, scratch):
+    def sluice(*args, **options):
+        environment = os.environ | {"XDG_CACHE_HOME": str(scratch)}
+        command = [program, *map(str, args)]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment, **options).stdout
+
+    folder.mkdir()
+    expected = {"format1": make_format1, "format3": make_format3}[folder.name](sluice, folder, scratch)
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -1,4 +1,4 @@
-"""Files of format 1, which every later release must go on reading with the same results."""
+"""Files of formats 1 and 3, which every later release must go on reading with the same results."""
 
 import json
 import re
@@ -7,20 +7,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from golden.generate import FAMILIES, weights_digest
+from golden.generate import FAMILIES, FORMAT3, weights_digest
 from support import models
 
 GOLDEN = Path(__file__).parent / "format1"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
 CPU = ("--gpu", "off", "--threads", 1, "--no-heat")
-every_type = pytest.mark.parametrize("kind", FAMILIES)
+every_type = pytest.mark.parametrize("kind", [*FAMILIES, *FORMAT3])
+
+
+def golden(kind):
+    """The container, and what is expected of it."""
+    folder = GOLDEN.parent / ("format3" if kind in FORMAT3 else "format1")
+    return folder / f"{kind}.slab", json.loads((folder / "expected.json").read_text())["containers"][kind]
 
 
 @every_type
 def test_it_verifies_and_its_weights_decode_to_the_same_bits(sluice, tmp_path, kind):
-    sluice("verify", GOLDEN / f"{kind}.slab")
-    sluice("export", GOLDEN / f"{kind}.slab", "-o", tmp_path)
-    assert weights_digest(tmp_path) == EXPECTED["containers"][kind]["weights"]
+    model, expected = golden(kind)
+    sluice("verify", model)
+    sluice("export", model, "-o", tmp_path)
+    assert weights_digest(tmp_path) == expected["weights"]
 
 
 @every_type
@@ -28,9 +35,9 @@ def test_it_verifies_and_its_weights_decode_to_the_same_bits(sluice, tmp_path, k
 def test_logits(sluice, kind, kernels):
     """Expected are those of the decoded weights in f32, so they favour no kernel. Quantized types round their
     activations, which now and then changes a router's choice: hence a median."""
-    expected = np.load(GOLDEN / f"{kind}.npy")
-    ids = EXPECTED["containers"][kind]["ids"]
-    logits = models.logits(sluice, GOLDEN / f"{kind}.slab", ids, "--kv", "f32", "--kernels", kernels, *CPU)
+    model, facts = golden(kind)
+    expected = np.load(model.with_suffix(".npy"))
+    logits = models.logits(sluice, model, facts["ids"], "--kv", "f32", "--kernels", kernels, *CPU)
     logits = logits[-len(expected) :]
     if kind in ("f32", "bf16"):
         assert np.abs(logits - expected).max() <= 1e-4
