@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from compatibility.release import KV_TYPES, TOKENS, WEIGHT_TYPES, container, differences
-from golden.generate import weights_digest
+from golden.generate import FORMAT3, weights_digest
 from support import models
 
 CPU = ("--gpu", "off", "--threads", 1)
@@ -47,8 +47,18 @@ def test_calibrations(sluice, released, released_tree, tmp_path, name):
     released("calibrate", model, "-p", TEXT, "--tokens", 256, "--block", 64, "-o", calibration, *CPU)
     flags = (*models.Q4, "--calibration", calibration)
     expected = exported(released, models.container(released, name, *flags), tmp_path / "old")
-    assert exported(sluice, models.container(sluice, name, *flags), tmp_path / "new") == expected
+    assert exported(sluice, models.container(sluice, name, *flags, "--rotation", "off"), tmp_path / "new") == expected
     assert exported(released, model, tmp_path / "uncalibrated") != expected
+
+
+@pytest.mark.parametrize("name", FORMAT3)
+def test_the_release_refuses_rotation_and_new_types(released, name):
+    model = Path(__file__).parent.parent / "golden" / "format3" / f"{name}.slab"
+    assert "update Sluice" in released.error("inspect", model)
+
+
+def test_the_release_opens_a_container_without_rotation(sluice, released):
+    released("verify", models.container(sluice, "qwen3_moe", "--rotation", "off"))
 
 
 def test_the_release_refuses_a_calibration_with_samples(sluice, released, tmp_path):

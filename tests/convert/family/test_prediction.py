@@ -139,7 +139,7 @@ def test_layers_that_cannot_run_become_spares_with_a_note(sluice, tmp_path, fami
     write_checkpoint(
         folder, config, read_tensors(folder) | {name: store(np.ones(shape)) for name, shape in more.items()}
     )
-    notes = sluice("convert", folder, "-o", model).stderr
+    notes = sluice("convert", folder, "-o", model, "--rotation", "off").stderr
     assert "the prediction layers cannot run, and are kept as spares" in notes
     assert words in notes
     assert set(slab_reader.Container(model).spares) == {*prediction.prediction_tensors(family), *more}
