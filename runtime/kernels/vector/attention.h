@@ -1,8 +1,8 @@
 /* Attention. Scoring keys and mixing values are one product: a float for each query, broadcast, times a
  * row of the cache. A block of queries shares each row, which is widened once.
  *
- * Values in q8 take three instructions to widen, so a strip of them is widened beforehand, once for all the
- * blocks of queries. Keys in q8 have a product of their own, in integers. */
+ * Values in q8 take three instructions to widen, so several blocks of queries share a strip that is widened
+ * beforehand, to the same bits. Keys in q8 have a product of their own, in integers. */
 #ifndef RUNTIME_KERNELS_VECTOR_ATTENTION_H
 #define RUNTIME_KERNELS_VECTOR_ATTENTION_H
 
@@ -21,7 +21,8 @@ typedef struct {
     size_t factor_stride, row_bytes, out_stride, depth;
     bool resume;
     const uint8_t *upcoming; /* prefetched at the rate at which the strip is read */
-    vfloat (*widened)[2];    /* for q8: [STRIP_ROWS], which stand in for the rows */
+    const uint8_t *scales;   /* of the first row, in q8 */
+    vfloat (*widened)[2];    /* room for STRIP_ROWS rows of q8 */
 } strip;
 
 /* For q8, the codes. */
@@ -36,18 +37,24 @@ INLINE size_t pace_of(kv_type type) {
     return ceil_div(kv_bytes(type, KV_GROUP) * 2 * LANES, KV_GROUP);
 }
 
-INLINE void multiply_queries(const strip *work, size_t first, kv_type type, int queries) {
+INLINE void read_row(const strip *work, size_t i, kv_type type, vfloat row[2]) {
+    size_t at = i * work->row_bytes;
+    prefetch(work->upcoming + i * pace_of(type), pace_of(type), CACHE_LINE);
+    UNROLLED_FOR (int v = 0; v < 2; v++) {
+        vfloat numbers = load_cached(work->rows[v] + at, type);
+        row[v] = type == KV_Q8 ? numbers * splat_f16((const uint16_t *)(work->scales + at)) : numbers;
+    }
+}
+
+INLINE void multiply_queries(const strip *work, size_t first, kv_type type, bool is_widened, int queries) {
     vfloat sums[BLOCK_QUERIES][2];
     UNROLLED_FOR (int q = 0; q < queries; q++)
         UNROLLED_FOR (int v = 0; v < 2; v++)
             sums[q][v] = work->resume ? load(work->out[v] + (first + q) * work->out_stride) : splat(0);
     for (size_t i = 0; i < work->depth; i++) {
-        if (type != KV_Q8)
-            prefetch(work->upcoming + i * pace_of(type), pace_of(type), CACHE_LINE);
-        vfloat row[2];
-        UNROLLED_FOR (int v = 0; v < 2; v++)
-            row[v] =
-                type == KV_Q8 ? work->widened[i][v] : load_cached(work->rows[v] + i * work->row_bytes, type);
+        vfloat fresh[2], *row = is_widened ? work->widened[i] : fresh;
+        if (!is_widened)
+            read_row(work, i, type, fresh);
         UNROLLED_FOR (int q = 0; q < queries; q++)
             UNROLLED_FOR (int v = 0; v < 2; v++)
                 sums[q][v] =
@@ -58,10 +65,26 @@ INLINE void multiply_queries(const strip *work, size_t first, kv_type type, int 
             store(work->out[v] + (first + q) * work->out_stride, sums[q][v]);
 }
 
+/* By value, so that no store can be taken to change it. */
+INLINE void widen_strip(strip work) {
+    for (size_t i = 0; i < work.depth; i++) {
+        vfloat row[2];
+        read_row(&work, i, KV_Q8, row);
+        UNROLLED_FOR (int v = 0; v < 2; v++)
+            work.widened[i][v] = row[v];
+    }
+}
+
 INLINE void multiply_strip(strip *work, size_t queries, kv_type type) {
+    bool is_widened = type == KV_Q8 && queries > BLOCK_QUERIES;
+    if (is_widened)
+        widen_strip(*work);
     for (size_t first = 0, count; first < queries; first += count) {
         count = next_piece(queries - first, BLOCK_QUERIES);
-        CALL_WITH_CONSTANT(count, BLOCK_QUERIES, multiply_queries, work, first, type);
+        if (is_widened)
+            CALL_WITH_CONSTANT(count, BLOCK_QUERIES, multiply_queries, work, first, type, true);
+        else
+            CALL_WITH_CONSTANT(count, BLOCK_QUERIES, multiply_queries, work, first, type, false);
     }
     work->upcoming += work->depth * pace_of(type);
 }
@@ -98,11 +121,6 @@ INLINE vfloat load_some_cached(const uint8_t *from, size_t left, kv_type type) {
     return load_cached((const uint8_t *)&padded, type);
 }
 
-/* The scale of a column of a row of q8. */
-INLINE vfloat splat_scale(const uint8_t *row, size_t column) {
-    return splat_f16((const uint16_t *)(row + kv_scale_offset(column)));
-}
-
 /* The columns past the last whole vector. The other lanes run into the next row, and are dropped. */
 INLINE void mix_ragged_columns(const mix_job *job, size_t first, kv_type type) {
     size_t row_bytes = kv_bytes(type, job->dim), offset = kv_offset(type, first);
@@ -112,20 +130,10 @@ INLINE void mix_ragged_columns(const mix_job *job, size_t first, kv_type type) {
             const uint8_t *row = (const uint8_t *)job->values + p * row_bytes;
             vfloat values = load_some_cached(row + offset, (job->positions - p) * row_bytes - offset, type);
             if (type == KV_Q8)
-                values *= splat_scale(row, first);
+                values *= splat_f16((const uint16_t *)(row + kv_scale_offset(first)));
             sums = fused(splat(job->weights[q * job->weight_stride + p]), values, sums);
         }
         store_part(job->outputs + q * job->dim + first, sums, job->dim - first);
-    }
-}
-
-/* No vector is wider than half a group, so a strip lies within one. */
-INLINE void widen_values(strip work, const uint8_t *values, size_t column) {
-    for (size_t p = 0, at = 0; p < work.depth; p++, at += work.row_bytes) {
-        prefetch(work.upcoming + p * pace_of(KV_Q8), pace_of(KV_Q8), CACHE_LINE);
-        vfloat scale = splat_scale(values + at, column);
-        UNROLLED_FOR (int v = 0; v < 2; v++)
-            work.widened[p][v] = load_cached(work.rows[v] + at, KV_Q8) * scale;
     }
 }
 
@@ -148,8 +156,7 @@ INLINE void mix_values(const mix_job *job, kv_type type) {
                 work.rows[v] = values + kv_offset(type, column);
                 work.out[v] = job->outputs + column;
             }
-            if (type == KV_Q8)
-                widen_values(work, values, first);
+            work.scales = values + kv_scale_offset(first); /* a strip is no wider than a group */
             multiply_strip(&work, job->query_count, type);
         }
         position += work.depth;
