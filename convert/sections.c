@@ -4,7 +4,6 @@
 
 #include "convert/templates.h"
 
-#define MAX_TOKENIZER_BYTES (64 * MIB)
 enum { MAX_STOP_IDS = 256 };
 
 /* It is not parsed here: Jansson would take many times its size, and refuses a token of U+0000. */
@@ -103,8 +102,9 @@ static bool check_text(const job *self, const sluice_monitor *monitor, sluice_er
         return true;
     if (error->status == SLUICE_E_MEMORY)
         return false;
-    return fail(error, error->status, "%s: %s; download that file again, or convert a folder without it",
-                self->inputs->name, error->message);
+    return fail(error, error->status, "%s: %s; %s", self->inputs->name, error->message,
+                self->inputs->gguf ? "get another GGUF of the model, or its safetensors release"
+                                   : "download that file again, or convert a folder without it");
 }
 
 bool sections_gather(job *self, const sluice_monitor *monitor, sluice_error *error) {

@@ -43,15 +43,27 @@ static weight_type choose_tensor_type(void *context, uint32_t layer, tensor_role
 
 /* ---- Experts ---- */
 
+static bool has_coded_experts(const job *work) {
+    const model_desc *desc = work->spec.desc;
+    bool found = false;
+    for (uint32_t layer = 0; layer < desc->layer_count; layer++)
+        for (slab_part part = 0; desc->layers[layer].ffn == FFN_ROUTED && part < SLAB_MATRICES; part++)
+            found |= recipe_expert(work->recipe, layer, 0, part).source->codes.bits > 0;
+    return found;
+}
+
 /* All slabs share a layout, but GGUF files give some layers more bits. This is the smallest type that is
  * large enough for three quarters of the layers, and among equals the one that most layers call for. */
 static weight_type expert_type(const job *work, slab_part part, bool may_carry, weight_type usual) {
     const model_desc *desc = work->spec.desc;
     uint32_t wanted[WEIGHT_TYPES] = {0}, layers = 0;
+    /* Experts that were left as floats among quantized ones are those that their publisher found sensitive.
+     */
+    weight_type for_floats = has_coded_experts(work) ? WEIGHT_Q8 : usual;
     for (uint32_t layer = 0; layer < desc->layer_count; layer++)
         if (desc->layers[layer].ffn == FFN_ROUTED) {
             source_view view = recipe_expert(work->recipe, layer, 0, part);
-            wanted[type_for(work, &view, may_carry, usual)]++;
+            wanted[view.source->codes.bits ? type_for(work, &view, may_carry, usual) : for_floats]++;
             layers++;
         }
     weight_type best = WEIGHT_TYPES;

@@ -72,6 +72,11 @@ static const char *config_name(const recipe *self) {
     return self->gguf ? "the metadata" : "config.json";
 }
 
+static const char *mismatch_remedy(const recipe *self) {
+    return self->gguf ? "get a GGUF from a recent llama.cpp, or the model's safetensors release"
+                      : "check that the config and all the weights come from one release";
+}
+
 static mapped_tensor find_tensor(const recipe *self, uint32_t layer, tensor_role role, uint32_t index) {
     mapped_tensor mapped = self->gguf ? gguf_map_tensor(self->gguf, &self->map, layer, role, index)
                                       : map_tensor(&self->map, layer, role, index);
@@ -124,19 +129,15 @@ static bool check_readable(const source_tensor *tensor, sluice_error *error) {
 static bool check_source(const recipe *self, const mapped_tensor *mapped, sluice_error *error) {
     const source_tensor *source = mapped->view.source;
     if (!source)
-        return fail(error, SLUICE_E_FORMAT,
-                    "%s calls for tensor %s, which is missing; check that the config and all the "
-                    "weights come from one release",
-                    config_name(self), mapped->name);
+        return fail(error, SLUICE_E_FORMAT, "%s calls for tensor %s, which is missing; %s", config_name(self),
+                    mapped->name, mismatch_remedy(self));
     if (!check_readable(source, error))
         return false;
     if (source->rank != mapped->rank ||
         memcmp(source->shape, mapped->shape, mapped->rank * sizeof *mapped->shape) != 0)
-        return fail(error, SLUICE_E_FORMAT,
-                    "tensor %s has shape [%s], but %s calls for [%s]; check that the config and the "
-                    "weights come from one release",
+        return fail(error, SLUICE_E_FORMAT, "tensor %s has shape [%s], but %s calls for [%s]; %s",
                     mapped->name, format_shape(source->shape, source->rank).text, config_name(self),
-                    format_shape(mapped->shape, mapped->rank).text);
+                    format_shape(mapped->shape, mapped->rank).text, mismatch_remedy(self));
     return true;
 }
 

@@ -88,8 +88,8 @@ static bool make_text(const origin *self, const char *name, uint64_t limit, byte
                       sluice_error *error) {
     return (gguf_make_file(self->gguf, name, text, error) &&
             (text->size <= limit ||
-             fail(error, SLUICE_E_LIMIT, "it makes a %s of %s, past the limit of %s for such a file", name,
-                  size_format(text->size).text, size_format(limit).text))) ||
+             fail(error, SLUICE_E_LIMIT, "its metadata makes a %s past the limit of %s for such a file", name,
+                  size_format(limit).text))) ||
            fail_in(error, "%s", self->name);
 }
 

@@ -8,6 +8,8 @@
 #include "base/parallel_job.h"
 #include "base/text_file.h"
 
+#define MAX_TOKENIZER_BYTES (64 * MIB)
+
 typedef struct origin origin;
 
 typedef struct origin_file {

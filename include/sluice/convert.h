@@ -53,9 +53,11 @@ typedef struct {
     sluice_tensor_error worst[SLUICE_WORST_TENSORS]; /* worst first */
 } sluice_convert_report;
 
-/* Converts a checkpoint. `source` is a folder of safetensors, or hf:ORG/NAME[@REVISION], which is read
- * from the hub piece by piece (HF_TOKEN, HF_ENDPOINT and the usual proxy and CA variables apply). It may also
- * be a container that holds its prediction layers only as spares: the output is a copy in which they run.
+/* Converts a checkpoint. `source` is a folder of safetensors, a GGUF file, or
+ * hf:ORG/NAME[/FILE.gguf][@REVISION], which is read from the hub piece by piece (HF_TOKEN, HF_ENDPOINT and
+ * the usual proxy and CA variables apply). Where the options name no type, quantized weights get the one that
+ * suits them. The source may also be a container that holds its prediction layers only as spares: the output
+ * is a copy in which they run.
  *
  * The same source and options always give the same bytes. `output_path` appears only once it is complete and
  * on disk. After a failure, a cancellation or a crash, the same call carries on where that one stopped.

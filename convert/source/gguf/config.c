@@ -1,4 +1,5 @@
 /* config.json from GGUF's metadata. Values are only copied here: the family's recipe judges them. */
+#include <math.h>
 #include <string.h>
 
 #include "convert/source/gguf/gguf.h"
@@ -31,10 +32,18 @@ static const gguf_alias SETTINGS[] = {
     {0},
 };
 
-/* Each would change the model in a way that no block offers. */
-static const char *const REFUSED_SETTINGS[] = {
-    "attention.clamp_kqv",         "attention.max_alibi_bias", "attention.rope_pattern",
-    "attention.temperature_scale", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor",
+/* Any other value of these would change the model in a way that no block offers. */
+static const struct {
+    const char *key;
+    double harmless;
+} REFUSED_SETTINGS[] = {
+    {"attention.causal", 1},
+    {"attention.clamp_kqv", 0},
+    {"attention.max_alibi_bias", 0},
+    {"attention.rope_pattern", NAN},
+    {"attention.temperature_scale", 0},
+    {"rope.scaling.attn_factor", 1},
+    {"rope.scaling.yarn_ext_factor", 1},
 };
 
 static bool has_tensor(const gguf_model *model, const char *name) {
@@ -124,6 +133,20 @@ static bool finish_latent(const gguf_model *model, json_t *config, sluice_error 
                         error);
 }
 
+/* Early files lack DeepSeek-V3's groups of experts and Kimi-K2's YaRN setting. The two are told by their
+ * sizes. */
+static bool finish_deepseek(const gguf_model *model, json_t *config, sluice_error *error) {
+    json_int_t experts = count_of(model, "embedding_length") == 7168 ? count_of(model, "expert_count") : 0;
+    json_t *rope = json_member(config, "rope_parameters");
+    if (experts == 256 && !gguf_setting(model, "expert_group_count") &&
+        !put_settings(config, json_pack("{si si}", "n_group", 8, "topk_group", 4), error))
+        return false;
+    if (experts == 384 && !json_member(rope, "beta_fast") &&
+        !put_setting(rope, "beta_fast", json_real(1), error))
+        return false;
+    return finish_latent(model, config, error);
+}
+
 /* Early files do not say which layers have an indexer. llama.cpp tells GLM-5.2, which shares them, by its
  * context. */
 static bool finish_indexed(const gguf_model *model, json_t *config, sluice_error *error) {
@@ -160,7 +183,7 @@ static bool finish_delta(const gguf_model *model, json_t *config, sluice_error *
 
 /* A name may have one row with experts and one without. */
 static const gguf_architecture ARCHITECTURES[] = {
-    {"deepseek2", MODEL("deepseek_v3", LATENT_DEFAULTS), "n_routed_experts", .finish = finish_latent},
+    {"deepseek2", MODEL("deepseek_v3", LATENT_DEFAULTS), "n_routed_experts", .finish = finish_deepseek},
     {"glm-dsa", MODEL("glm_moe_dsa", LATENT_DEFAULTS), "n_routed_experts", .finish = finish_indexed},
     {"glm4moe", MODEL("glm4_moe", SIGMOID_DEFAULTS), "n_routed_experts", .finish = finish_glm4},
     {"gpt-oss", MODEL("gpt_oss", ""), "num_local_experts", .finish = finish_gpt_oss},
@@ -207,11 +230,11 @@ static bool refuse_setting(const char *key, sluice_error *error) {
 
 static bool check_supported(const gguf_model *model, sluice_error *error) {
     static const char rotated[] = "prism.hadamard.version";
-    for (size_t i = 0; i < COUNT_OF(REFUSED_SETTINGS); i++)
-        if (gguf_setting(model, REFUSED_SETTINGS[i]))
-            return refuse_setting(REFUSED_SETTINGS[i], error);
-    if (json_is_false(gguf_setting(model, "attention.causal")))
-        return refuse_setting("attention.causal", error);
+    for (size_t i = 0; i < COUNT_OF(REFUSED_SETTINGS); i++) {
+        const json_t *value = gguf_setting(model, REFUSED_SETTINGS[i].key);
+        if (value && (json_is_true(value) ? 1 : json_number_value(value)) != REFUSED_SETTINGS[i].harmless)
+            return refuse_setting(REFUSED_SETTINGS[i].key, error);
+    }
     return !json_member(model->header.metadata, rotated) || refuse_setting(rotated, error);
 }
 

@@ -127,8 +127,11 @@ static bool add_rotating_share(const gguf_model *model, const json_t *config, js
     if (width == 0)
         width = floor(json_number_value(json_member(config, "hidden_size")) /
                       json_number_value(json_member(config, "num_attention_heads")));
-    bool is_partial = dims > 0 && dims < width && !json_member(config, "kv_lora_rank");
-    return !is_partial || put_setting(rope, "partial_rotary_factor", json_real(dims / width), error);
+    if (json_member(config, "kv_lora_rank") || !(width > 0) || isinf(width))
+        return true;
+    /* Readers round width * share down, so a share that seven digits cannot hold needs some room. */
+    double share = dims == 0 ? 1 : fmod(64 * dims, width) == 0 ? dims / width : (dims + 0.5) / width;
+    return put_setting(rope, "partial_rotary_factor", json_real(share), error);
 }
 
 bool gguf_add_rope(const gguf_model *model, json_t *config, sluice_error *error) {

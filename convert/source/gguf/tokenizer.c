@@ -8,10 +8,13 @@
 #define SPACE_MARKER "\xE2\x96\x81"
 enum { MAX_PIECE_BYTES = 128, MAX_PIECE_MERGES = 1 << 21 };
 
-/* Releases the value, which is NULL if memory ran out. */
+/* Releases the value, which is NULL if memory ran out. Text past the limit will be refused, so it stops
+ * there. */
 static void write_value(byte_buffer *out, const char *before, json_t *value) {
-    buffer_append_text(out, before);
-    json_append(out, value, JSON_COMPACT | JSON_ENCODE_ANY);
+    if (out->size <= MAX_TOKENIZER_BYTES) {
+        buffer_append_text(out, before);
+        json_append(out, value, JSON_COMPACT | JSON_ENCODE_ANY);
+    }
     json_decref(value);
 }
 
@@ -54,19 +57,25 @@ static json_t *replace_step(const char *from, const char *to) {
     return json_pack("{ss s{ss} ss}", "type", "Replace", "pattern", "String", from, "content", to);
 }
 
+/* Older tokenizers put a space before every stretch of text, and newer ones say where in a Metaspace step. */
 static void write_sentencepiece_steps(const gguf_vocabulary *self, byte_buffer *out) {
-    json_t *normalizers = json_pack("[o]", replace_step(" ", SPACE_MARKER));
+    const char *scheme = gguf_tokenizer_text(self, "metaspace.prepend_scheme", NULL);
+    bool adds_space =
+        scheme ? strcmp(scheme, "never") != 0 : gguf_tokenizer_flag(self, "add_space_prefix", true);
     json_t *decoders =
         json_pack("[o {ss} {ss}]", replace_step(SPACE_MARKER, " "), "type", "ByteFallback", "type", "Fuse");
-    if (gguf_tokenizer_flag(self, "add_space_prefix", true)) {
-        normalizers =
-            json_with_item(normalizers, json_pack("{ss ss}", "type", "Prepend", "prepend", SPACE_MARKER));
+    if (adds_space)
         decoders = json_with_item(
             decoders, json_pack("{ss ss si si}", "type", "Strip", "content", " ", "start", 1, "stop", 0));
-    }
-    write_value(out,
-                ",\"normalizer\":", json_pack("{ss so}", "type", "Sequence", "normalizers", normalizers));
     write_value(out, ",\"decoder\":", json_pack("{ss so}", "type", "Sequence", "decoders", decoders));
+    if (scheme || !adds_space)
+        write_value(out, ",\"pre_tokenizer\":",
+                    json_pack("{ss ss ss sb}", "type", "Metaspace", "replacement", SPACE_MARKER,
+                              "prepend_scheme", scheme ? scheme : "never", "split", false));
+    else
+        write_value(out, ",\"normalizer\":",
+                    json_pack("{ss s[{ss ss} o]}", "type", "Sequence", "normalizers", "type", "Prepend",
+                              "prepend", SPACE_MARKER, replace_step(" ", SPACE_MARKER)));
 }
 
 static json_t *template_part(const char *kind, const char *id) {
@@ -166,6 +175,8 @@ static bool write_stored_merges(const gguf_header *header, byte_buffer *out, slu
     gguf_list merges = header->lists[LIST_MERGES];
     for (size_t i = 0; i < merges.count; i++) {
         gguf_string merge = gguf_next_string(header, &merges.offset);
+        if (merge.size > 2 * MAX_GGUF_TOKEN_BYTES + 1)
+            return fail(error, SLUICE_E_FORMAT, "merge %zu is longer than any two tokens", i + 1);
         write_value(out, i ? "," : "", json_repaired_string(merge.bytes, merge.size));
     }
     return merges.count ||

@@ -10,8 +10,8 @@ static json_t *tokenizer_setting(const gguf_model *model, const char *key, const
     return json_member(model->header.metadata, whole);
 }
 
-static const char *tokenizer_text(const gguf_model *model, const char *key, const char *fallback) {
-    const char *text = json_string_value(tokenizer_setting(model, key, ""));
+const char *gguf_tokenizer_text(const gguf_vocabulary *self, const char *key, const char *fallback) {
+    const char *text = json_string_value(tokenizer_setting(self->model, key, ""));
     return text ? text : fallback;
 }
 
@@ -21,8 +21,8 @@ bool gguf_tokenizer_flag(const gguf_vocabulary *self, const char *key, bool fall
 }
 
 static bool find_split_rule(gguf_vocabulary *self, sluice_error *error) {
-    const char *kind = tokenizer_text(self->model, "model", ""),
-               *rule = tokenizer_text(self->model, "pre", "default");
+    const char *kind = gguf_tokenizer_text(self, "model", ""),
+               *rule = gguf_tokenizer_text(self, "pre", "default");
     if (strcmp(kind, "llama") == 0)
         return true;
     if (strcmp(kind, "gpt2") != 0)
@@ -57,6 +57,9 @@ bool gguf_vocabulary_load(const gguf_model *model, gguf_vocabulary *self, sluice
     for (; self->count < texts.count; self->count++) {
         gguf_token *token = &self->tokens[self->count];
         *token = (gguf_token){gguf_next_string(header, &texts.offset), TOKEN_NORMAL, 0};
+        if (token->text.size > MAX_GGUF_TOKEN_BYTES)
+            return fail(error, SLUICE_E_LIMIT, "token %zu has over %d bytes", self->count,
+                        MAX_GGUF_TOKEN_BYTES);
         read_number(header, LIST_TOKEN_TYPES, self->count, &token->kind);
         read_number(header, LIST_SCORES, self->count, &token->score);
     }
@@ -64,9 +67,12 @@ bool gguf_vocabulary_load(const gguf_model *model, gguf_vocabulary *self, sluice
 }
 
 int32_t gguf_special_id(const gguf_vocabulary *self, const char *role) {
-    int64_t id;
-    bool is_token = json_as_integer(tokenizer_setting(self->model, role, "_token_id"), &id) && id >= 0 &&
-                    (uint64_t)id < self->count;
+    static const char *const sentencepiece_roles[] = {"unknown", "bos", "eos"}; /* by their usual ids */
+    int64_t id = -1;
+    for (size_t i = 0; !self->split && i < COUNT_OF(sentencepiece_roles); i++)
+        id = strcmp(role, sentencepiece_roles[i]) == 0 ? (int64_t)i : id;
+    const json_t *named = tokenizer_setting(self->model, role, "_token_id");
+    bool is_token = (!named || json_as_integer(named, &id)) && id >= 0 && (uint64_t)id < self->count;
     return is_token ? (int32_t)id : -1;
 }
 

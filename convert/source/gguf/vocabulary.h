@@ -5,7 +5,7 @@
 #include "convert/source/gguf/gguf.h"
 #include "convert/source/gguf/splits.h"
 
-enum { MAX_GGUF_TOKENS = 1 << 19 };
+enum { MAX_GGUF_TOKENS = 1 << 19, MAX_GGUF_TOKEN_BYTES = 4096 };
 
 /* The numbers are the file's. */
 typedef enum { TOKEN_NORMAL = 1, TOKEN_UNKNOWN, TOKEN_CONTROL, TOKEN_USER_DEFINED, TOKEN_UNUSED } token_kind;
@@ -33,6 +33,7 @@ int32_t gguf_start_id(const gguf_vocabulary *vocabulary);
 /* NULL if memory runs out. */
 json_t *gguf_token_text(const gguf_vocabulary *vocabulary, int32_t id);
 /* The value of tokenizer.ggml.KEY. */
+const char *gguf_tokenizer_text(const gguf_vocabulary *vocabulary, const char *key, const char *fallback);
 bool gguf_tokenizer_flag(const gguf_vocabulary *vocabulary, const char *key, bool fallback);
 
 #endif

@@ -103,7 +103,37 @@ def test_llama_3_gets_its_published_rope_settings_back(sluice, tmp_path, width, 
     tensors = {f"{name}.weight": floats(np.ones(shape)) for name, shape in shapes.items()}
     tensors["rope_freqs.weight"] = floats(gguf_files.llama3_divisors(width, **rope))
     model = converted(sluice, write(tmp_path / "m.gguf", metadata, tensors), *F32)
-    assert section(sluice, model, "source_config")["rope_parameters"] == rope
+    assert section(sluice, model, "source_config")["rope_parameters"] == rope | {"partial_rotary_factor": 1}
+
+
+@pytest.mark.parametrize("dims", [12, 4])
+def test_the_share_of_a_head_that_rotates(sluice, tmp_path, dims):
+    metadata, tensors = gguf_files.from_checkpoint(models.checkpoint("glm4_moe"))
+    source = write(tmp_path / "m.gguf", metadata | {"glm4moe.rope.dimension_count": dims}, tensors)
+    assert Container(converted(sluice, source, *F32)).description["rope"]["dims"] == dims
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("deepseek_v3", {"expert_count": 256, "expert_group_count": None}, {"n_group": 8, "topk_group": 4}),
+        ("deepseek_v3", {"expert_count": 384}, {"n_group": 4, "beta_fast": 1}),
+        ("glm_moe_dsa", {"context_length": 2**20, "attention.indexer.types": None}, {"index_topk_freq": 4}),
+    ],
+    ids=["DeepSeek-V3", "Kimi-K2", "GLM-5.2"],
+)
+def test_what_early_files_leave_out_follows_from_their_sizes(sluice, tmp_path, family, settings, expected):
+    """`synth` reads no weights, so the sizes need not be the tensors'."""
+    metadata, tensors = gguf_files.from_checkpoint(models.checkpoint(family))
+    settings = settings | {"embedding_length": 7168}
+    metadata |= {f"{metadata['general.architecture']}.{key}": value for key, value in settings.items()}
+    (tmp_path / "published").mkdir()
+    write(tmp_path / "published" / "m.gguf", metadata, tensors)
+    with Hub() as hub:
+        hub.publish(tmp_path / "published")
+        sluice("synth", f"{MODEL}/m.gguf", "-o", tmp_path / "m.slab", "--layers", 1, env=hub.env)
+    config = section(sluice, tmp_path / "m.slab", "source_config")
+    assert (config | config["rope_parameters"]).items() >= expected.items()
 
 
 def test_indexers_that_no_layer_uses_are_skipped(sluice, tmp_path):
@@ -165,7 +195,20 @@ def test_experts_take_the_type_that_serves_three_quarters_of_the_layers(sluice, 
     assert ("the experts of all layers share a type" in notes) == (wider_layers == 1)
 
 
+def test_floats_among_quantized_experts_become_q8(sluice, tmp_path):
+    parts = gguf_files.moe(tmp_path, lambda name: None if "down" in name else "Q4_0", hidden=32, width=32)
+    assert Container(converted(sluice, write(tmp_path / "m.gguf", *parts))).slab_types == ["q4g32", "q4g32", "q8"]
+
+
 # ---- Text ----
+
+
+@pytest.mark.parametrize(("family", "sets_apart"), [("llama", True), ("granitemoe", False)])
+def test_refact_sets_digits_apart_but_not_for_granite(sluice, tmp_path, family, sets_apart):
+    metadata, tensors = gguf_files.from_checkpoint(models.checkpoint(family))
+    model = converted(sluice, write(tmp_path / "m.gguf", metadata | {"tokenizer.ggml.pre": "refact"}, tensors), *F32)
+    steps = section(sluice, model, "tokenizer")["pre_tokenizer"]["pretokenizers"]
+    assert (steps[0]["pattern"]["Regex"] == r"\p{N}") == sets_apart
 
 
 def test_the_tokenizer_template_and_defaults(sluice, tmp_path, llama):
@@ -186,16 +229,18 @@ def test_the_tokenizer_template_and_defaults(sluice, tmp_path, llama):
     assert section(sluice, model, "generation") == expected
 
 
-def test_sentencepiece_joins_the_best_neighbours_first(sluice, tmp_path, llama):
+@pytest.mark.parametrize(("scheme", "after_start"), [(None, "▁a"), ("first", "a")])
+def test_sentencepiece_joins_the_best_neighbours_first(sluice, tmp_path, llama, scheme, after_start):
     pieces = {"<unk>": (2, 0), "<s>": (3, 0), "<0x21>": (6, 0), "ab": (1, -3), "bc": (1, -2), "▁a": (1, -4)}
     pieces |= dict.fromkeys("▁abc", (1, -9))
-    settings = {"model": "llama", "merges": None, "tokens": list(pieces), "bos_token_id": 1, "unknown_token_id": 0}
+    settings = {"model": "llama", "merges": None, "tokens": list(pieces), "metaspace.prepend_scheme": scheme}
     settings |= {"token_type": [kind for kind, _ in pieces.values()], "scores": [1.0 * s for _, s in pieces.values()]}
     metadata = llama[0] | {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     model = converted(sluice, write(tmp_path / "m.gguf", metadata, llama[1]))
     ids = text.encode(sluice, model, "abc ab!", "--start")
     assert [list(pieces)[number] for number in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0x21>"]
     assert text.decode(sluice, model, ids[1:]) == "abc ab!"
+    assert list(pieces)[text.encode(sluice, model, "<s>a")[1]] == after_start
 
 
 # ---- Files ----
@@ -205,7 +250,11 @@ def test_any_name_any_part_and_any_alignment_give_the_same_bytes(sluice, tmp_pat
     expected = converted(sluice, write(tmp_path / "m.gguf", *llama), *F32).read_bytes()
     (tmp_path / "config.json").write_text("a neighbour, which is not read")
     parts = write_parts(tmp_path / "split", *llama, 3)
-    blob = write(tmp_path / f"sha256-{'ab' * 32}", llama[0] | {"general.alignment": 256}, llama[1])
+    blob = write(
+        tmp_path / f"sha256-{'ab' * 32}",
+        llama[0] | {"general.alignment": 256, "llama.attention.causal": True},
+        llama[1],
+    )
     for source in parts[0], parts[2], blob:
         assert converted(sluice, source, *F32).read_bytes() == expected
 
@@ -261,6 +310,8 @@ def test_from_the_hub(sluice, tmp_path, llama):
         ({"tokenizer.ggml.model": "bert"}, {}, 'the kind "bert"'),
         ({"tokenizer.ggml.tokens": [1]}, {}, "array of the wrong type"),
         ({"tokenizer.ggml.merges": None}, {}, "no tokenizer.ggml.merges"),
+        ({"tokenizer.ggml.tokens": ["a" * 4097]}, {}, "over 4096 bytes"),
+        ({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a" * 129]}, {}, "128 bytes a piece"),
         ({"k" * 256: 1}, {}, "longer than 255 bytes"),
         ({str(number): 1 for number in range(1024)}, {}, "limit of 1024 keys"),
     ],

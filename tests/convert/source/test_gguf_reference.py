@@ -85,7 +85,7 @@ def test_what_each_type_becomes_and_loses(sluice, tmp_path, kind):
     metadata, tensors = moe_of(tmp_path, kind)
     expected = rewrite(tmp_path / "m.gguf", metadata, {name: two_sided(kind, t) for name, t in tensors.items()})
     stored, limit = OUTCOMES[kind]
-    result = Import(sluice, tmp_path / "m.gguf", *(("--rotation", "on") if stored == "q3" else ()))
+    result = Import(sluice, tmp_path / "m.gguf")
     assert Container(result.model).slab_types == [stored] * 3
     assert added_error(result, expected) <= limit
     assert result.report["error"] == pytest.approx(added_error(result, expected), rel=0.02)
