@@ -91,7 +91,8 @@ def no_rates_on_failure(shell: Shell) -> Iterator[None]:
 
 
 class Bench:
-    def __init__(self, scale: Scale, scratch: Path, report: Report) -> None:
+    def __init__(self, scale: Scale, experts: str, kv: str, scratch: Path, report: Report) -> None:
+        self.experts, self.kv = experts, kv
         self.scale, self.model, self.report = scale, scratch / "twin.slab", report
         self.layers = scale.config["num_hidden_layers"]
         self.rows: list[list[str]] = []
@@ -102,13 +103,14 @@ class Bench:
         rows = [HEADINGS, ["-" * width for width in widths], *self.rows]
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
         model = "The twin" if self.scale is FULL else "A small model, NOT the twin"
-        title = f"{model}: {self.layers} layers, --trunk q4, on {file_system(self.model)}"
+        types = f"--experts {self.experts} --trunk q4 --kv {self.kv}"
+        title = f"{model}: {self.layers} layers, {types}, on {file_system(self.model)}"
         self.report.table = "\n".join([title, "", *lines, "", ""])
 
     def write_twin(self, shell: Shell) -> str:
         config = shell.folder / "config.json"
         config.write_text(json.dumps(self.scale.config))
-        shell.run(PROGRAMS / "write_twin", config, self.model)
+        shell.run(PROGRAMS / "write_twin", config, self.model, self.experts)
         return f"{self.model.stat().st_size / 1e9:.2f} GB"
 
     def twin(self) -> Path:
@@ -130,7 +132,7 @@ class Bench:
             self.skip_unless_it_fits(shell)
         tokens = self.scale.prefill if phase == "prefill" else self.scale.decode
         lengths = ("-p", tokens, "-n", 0) if phase == "prefill" else ("-p", 0, "-n", tokens)
-        result = shell.json("bench", self.twin(), *lengths, "--warmup", "-r", 3, "--gpu", 0, *flags)
+        result = shell.json("bench", self.twin(), *lengths, "--warmup", "-r", 3, "--kv", self.kv, "--gpu", 0, *flags)
         with no_rates_on_failure(shell):
             # A prompt's scratch may take all the experts' room, and the GPU still computes them.
             self.require_gpu(result, *([phase] if phase == "decode" else []))
@@ -142,7 +144,7 @@ class Bench:
 
     def requests(self, shell: Shell) -> str:
         self.skip_unless_it_fits(shell)
-        result = json.loads(shell.run(PROGRAMS / "time_requests", self.twin(), self.scale.decode).stdout)
+        result = json.loads(shell.run(PROGRAMS / "time_requests", self.twin(), self.scale.decode, self.kv).stdout)
         with no_rates_on_failure(shell):
             self.require_gpu(result, "one", "eight")
         one, eight = result["one"], result["eight"]
@@ -157,7 +159,7 @@ class Bench:
         if kernels not in cpu["kernels"]:
             raise Skip(f"this processor cannot run the {kernels} kernels")
         tokens = {"prefill": min(self.scale.prefill, 512), "decode": min(self.scale.decode, 64)}
-        flags = ("--gpu", "off", "--kernels", kernels, "--threads", min(CPU_THREADS, cpu["cores"]))
+        flags = ("--gpu", "off", "--kernels", kernels, "--threads", min(CPU_THREADS, cpu["cores"]), "--kv", self.kv)
         lengths = ("-p", tokens["prefill"], "-n", tokens["decode"])
         result = shell.json("bench", self.twin(), *lengths, "--warmup", "-r", 2, *flags)
         device = f"CPU, {result['threads']} threads"
@@ -168,7 +170,7 @@ class Bench:
 
 def plan(args: argparse.Namespace, scratch: Path, report: Report) -> list[Step]:
     scale = SMALL if args.small else FULL
-    bench = Bench(scale, scratch, report)
+    bench = Bench(scale, args.experts, args.kv, scratch, report)
     budgets = {"resident": (), "vram": ("--vram", scale.vram), "vram-ram": ("--vram", scale.vram, "--ram", scale.ram)}
     if args.only:
         args.only.append("twin")
@@ -187,4 +189,6 @@ def plan(args: argparse.Namespace, scratch: Path, report: Report) -> list[Step]:
 def main() -> None:
     parser = command.parser_for("bench", __doc__)
     parser.add_argument("--small", action="store_true", help="try the steps on a model of a few megabytes")
+    parser.add_argument("--experts", default="q4", metavar="TYPE", help="such as q3, q2.5 or fp4 (default q4)")
+    parser.add_argument("--kv", default="f16", choices=("f16", "q8"), help="the cache's type (default f16)")
     command.main(parser, plan, BUDGET)

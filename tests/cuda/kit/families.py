@@ -18,7 +18,9 @@ DATA = KIT / "data"
 ON_GPU = ("--gpu", 0, "--threads", 1, "--no-heat")
 SHORT, LONG, F32_CACHE = ("--ctx", 256), ("--ctx", 1024), ("--kv", "f32")
 LOGIT_TOLERANCE, SKETCH_TOLERANCE, F16_TOLERANCE = 1e-4, 3e-5, 0.002
-WEIGHT_TOLERANCES = {"f32": 0.005, "bf16": 0.005, "q8": 0.03, "q6": 0.03, "q4": 0.03, "q2": 0.03}
+QUANTIZED = ("q8", "q6", "q4", "q2", "q3", "q2t", "q2.5", "q4g32", "fp4", "nl4", "fp4g16")
+WEIGHT_TOLERANCES = {"f32": 0.005, "bf16": 0.005} | dict.fromkeys(QUANTIZED, 0.03)
+Q8_CACHE_FAMILIES = ("qwen3_moe", "heads_128", "glm_moe_dsa")
 VARIANTS = {
     "qwen2-window_300": {"sliding_window": 300},
     "mixtral-window_256": {"sliding_window": 256},
@@ -36,7 +38,8 @@ def convert(shell: Shell, case: str, weights: str) -> Path:
     shutil.copytree(DATA / "models" / case.partition("-")[0], checkpoint)
     config = checkpoint / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | VARIANTS.get(case, {})))
-    shell.sluice("convert", checkpoint, "-o", model, "--experts", weights, "--trunk", weights, "--threads", 1)
+    types = ("--experts", weights, "--trunk", "q4" if weights == "q2.5" else weights, "--no-calibrate")
+    shell.sluice("convert", checkpoint, "-o", model, *types, "--threads", 1)
     return model
 
 
@@ -110,13 +113,13 @@ def against_transformers(family: str, shell: Shell) -> str:
     return found
 
 
-def against_cpu(family: str, weights: str, tight: bool, shell: Shell) -> str:
+def against_cpu(family: str, weights: str, tight: bool, shell: Shell, kv: str = "f16") -> str:
     model, output = convert(shell, family, weights), shell.folder / "cpu.npy"
-    shell.sluice("logits", model, "--ids", id_list(IDS), "-o", output, "--gpu", "off", "--threads", 1)
+    shell.sluice("logits", model, "--ids", id_list(IDS), "-o", output, "--gpu", "off", "--threads", 1, "--kv", kv)
     reference = arrays.parse(output.read_bytes())
     is_tight = tight and shell.json("inspect", model)["token_slab_bytes"]
     ids, flags, remark = forcing_misses(shell, model) if is_tight else (IDS, SHORT, "")
-    medians = []
+    flags, medians = (*flags, "--kv", kv), []
     for rows in (logits(shell, model, ids, *flags), logits(shell, model, ids[:DECODED], *flags, "--batch", 1)):
         wanted = reference[: len(rows)]
         medians.append(statistics.median(arrays.relative_errors(arrays.differences(rows, wanted), wanted)))
@@ -157,6 +160,8 @@ def cases() -> Iterator[tuple[str, Callable[[Shell], str]]]:
         yield f"family/{family}/q4-small-budget", partial(against_cpu, family, "q4", True)
     for weights in WEIGHT_TOLERANCES:
         yield f"weights/{weights}", partial(against_cpu, "qwen3_moe", weights, False)
+    for family in Q8_CACHE_FAMILIES:
+        yield f"cache/q8/{family}", partial(against_cpu, family, "f32", False, kv="q8")
     for path in LONG_PATHS:
         for case in wide_heads:
             yield f"tensor-cores/{case}/{path}", partial(on_tensor_cores, case, path, 1)

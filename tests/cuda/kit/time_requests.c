@@ -1,6 +1,7 @@
 /* Times decoding on GPU 0 for one request, and for eight that share each pass. Prints JSON. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/json.h"
 #include "base/os.h"
@@ -80,13 +81,14 @@ static bool time_both(benchmark *work, sluice_error *error) {
 }
 
 int main(int argc, char **argv) {
-    long tokens = argc == 3 ? strtol(argv[2], NULL, 10) : 0;
+    long tokens = argc == 4 ? strtol(argv[2], NULL, 10) : 0;
     if (tokens < 1 || tokens > MAX_TOKENS) {
-        fprintf(stderr, "usage: %s M.slab TOKENS (1 to %d)\n", argv[0], MAX_TOKENS);
+        fprintf(stderr, "usage: %s M.slab TOKENS (1 to %d) f16|q8\n", argv[0], MAX_TOKENS);
         return 2;
     }
     /* The card sets aside one full context, which has to hold a page of each request. */
     sluice_options options = {.gpu = "0", .context = REQUESTS * MAX_TOKENS, .forget_heat = true};
+    options.kv = strcmp(argv[3], "q8") == 0 ? SLUICE_KV_Q8 : SLUICE_KV_F16;
     sluice_error error;
     benchmark work = {.model = sluice_model_open(argv[1], &options, &error), .tokens = (uint32_t)tokens};
     bool ok = work.model && time_both(&work, &error);

@@ -18,12 +18,14 @@ enum { TILE_WEIGHTS = TILE_ROWS * GROUP_SIZE, QUERIES_IN_POOL = 8 };
 typedef struct {
     job work;
     float *shared; /* [hidden]: the direction that all embeddings share, and that routers favour */
-    uint8_t *pool; /* q4 tiles. A layer's matrices are windows of it, so writing runs at the drive's speed. */
+    /* Tiles of each type in use. A layer's matrices are windows of them, so writing runs at the drive's
+     * speed. */
+    uint8_t *pools[WEIGHT_TYPES];
     uint64_t pool_tiles;
 } twin;
 
-static uint64_t tile_bytes(void) {
-    return matrix_bytes(WEIGHT_Q4, TILE_ROWS, GROUP_SIZE);
+static uint64_t tile_bytes(weight_type type) {
+    return matrix_bytes(type, TILE_ROWS, GROUP_SIZE);
 }
 
 static void fill_gaussian(random_state *generator, float deviation, size_t count, float *values) {
@@ -31,27 +33,40 @@ static void fill_gaussian(random_state *generator, float deviation, size_t count
         values[i] = deviation * random_gaussian(generator);
 }
 
-static bool fill_pool(twin *self, sluice_error *error) {
-    const model_desc *desc = self->work.spec.desc;
-    const attention_desc *attention = &desc->layers[0].attention;
-    self->pool_tiles =
-        (uint64_t)QUERIES_IN_POOL * attention->heads * attention->head_dim * desc->hidden / TILE_WEIGHTS;
-    self->pool = malloc(self->pool_tiles * tile_bytes());
-    self->shared = malloc(desc->hidden * sizeof *self->shared);
-    if (!self->pool || !self->shared)
+/* Gaussian weights are just as likely after a rotation, so they need none. */
+static bool fill_pool(twin *self, weight_type type, random_state *generator, sluice_error *error) {
+    if (!weight_is_quantized(type))
+        return fail(error, SLUICE_E_ARGUMENT, "the twin's experts must be of a quantized type");
+    if (self->pools[type])
+        return true;
+    uint8_t *pool = self->pools[type] = malloc(self->pool_tiles * tile_bytes(type));
+    if (!pool)
         return fail_memory(error);
-
-    random_state generator = {1};
-    fill_gaussian(&generator, 1, desc->hidden, self->shared);
     for (uint64_t tile = 0; tile < self->pool_tiles; tile++) {
         float values[TILE_WEIGHTS];
         quantize_loss ignored = {0};
-        fill_gaussian(&generator, POOL_DEVIATION, TILE_WEIGHTS, values);
-        if (!quantize_rows(WEIGHT_Q4, values, TILE_ROWS, GROUP_SIZE, NULL, self->pool + tile * tile_bytes(),
+        fill_gaussian(generator, POOL_DEVIATION, TILE_WEIGHTS, values);
+        if (!quantize_rows(type, values, TILE_ROWS, GROUP_SIZE, NULL, pool + tile * tile_bytes(type),
                            &ignored, error))
             return false;
     }
     return true;
+}
+
+static bool prepare(twin *self, sluice_error *error) {
+    const container_spec *spec = &self->work.spec;
+    const attention_desc *attention = &spec->desc->layers[0].attention;
+    self->pool_tiles = (uint64_t)QUERIES_IN_POOL * attention->heads * attention->head_dim *
+                       spec->desc->hidden / TILE_WEIGHTS;
+    self->shared = malloc(spec->desc->hidden * sizeof *self->shared);
+    if (!self->shared)
+        return fail_memory(error);
+    random_state generator = {1};
+    fill_gaussian(&generator, 1, spec->desc->hidden, self->shared);
+    bool ok = fill_pool(self, spec->types.trunk, &generator, error);
+    for (slab_part part = 0; ok && part < SLAB_MATRICES; part++)
+        ok = fill_pool(self, spec->types.experts[part], &generator, error);
+    return ok;
 }
 
 static random_state generator_at(const matrix_slot *slot, uint32_t row) {
@@ -68,8 +83,8 @@ static bool copy_window(const twin *self, const matrix_slot *slot, const row_run
     random_state generator = generator_at(slot, 0);
     uint64_t first = random_below(&generator, self->pool_tiles - tiles) +
                      (uint64_t)run->first * slot->columns / TILE_WEIGHTS;
-    memcpy(run->encoded, self->pool + first * tile_bytes(),
-           matrix_bytes(WEIGHT_Q4, run->count, slot->columns));
+    memcpy(run->encoded, self->pools[slot->type] + first * tile_bytes(slot->type),
+           matrix_bytes(slot->type, run->count, slot->columns));
     return true;
 }
 
@@ -108,30 +123,31 @@ static bool encode(void *context, const matrix_slot *slot, const row_run *run, s
     if (is_drawn(slot->piece)) {
         for (uint32_t row = 0; row < run->count; row++)
             draw_row(self, slot, run->first + row, run->values + (size_t)row * slot->columns);
-    } else if (slot->type == WEIGHT_Q4) {
+    } else if (self->pools[slot->type]) {
         return copy_window(self, slot, run, error);
     } else {
         for (size_t i = 0; i < (size_t)run->count * slot->columns; i++)
             run->values[i] = norm_gain(slot->piece->role, slot->piece->layer);
     }
-    return quantize_rows(slot->type, run->values, run->count, slot->columns, NULL, run->encoded, run->loss,
-                         error);
+    return encode_run(self->work.spec.desc, slot, run, NULL, error);
 }
 
 int main(int argc, char **argv) {
-    if (argc != 3) {
-        fprintf(stderr, "usage: %s config.json M.slab\n", argv[0]);
+    if (argc != 4) {
+        fprintf(stderr, "usage: %s config.json M.slab EXPERT_TYPE\n", argv[0]);
         return 2;
     }
     sluice_error error;
     twin self = {0};
-    bool ok = job_begin(&self.work, argv[2], &(sluice_converter){.options.trunk = "q4"}, NULL, &error) &&
-              job_open_config(&self.work, argv[1], &error) && fill_pool(&self, &error) &&
+    bool ok = job_begin(&self.work, argv[2],
+                        &(sluice_converter){.options = {.experts = argv[3], .trunk = "q4"}}, NULL, &error) &&
+              job_open_config(&self.work, argv[1], &error) && prepare(&self, &error) &&
               job_write(&self.work, "the twin", (weight_supplier){encode, .context = &self}, &error);
     if (!ok)
         fprintf(stderr, "%s\n", error.message);
     job_end(&self.work, NULL);
-    free(self.pool);
+    for (weight_type type = 0; type < WEIGHT_TYPES; type++)
+        free(self.pools[type]);
     free(self.shared);
     return !ok;
 }
