@@ -206,7 +206,9 @@ typedef struct {
     float queries[SCORE_DEPTH][PLAIN_ROWS], weights[SCORE_THREADS][PLAIN_ROWS];
     softmax_part parts[PLAIN_ROWS];
     float fades[PLAIN_ROWS];
-    uint32_t positions[SCORE_THREADS];
+    uint8_t *values[SCORE_THREADS];                /* the row of each position */
+    const float *query_rows[PLAIN_ROWS];           /* NULL for a row that does not exist */
+    uint32_t begins[PLAIN_ROWS], ends[PLAIN_ROWS]; /* of the places that each row sees */
 } plain_space;
 
 /* On tensor cores, each warp has 16 of many rows, or the warps have the same few and share the dimensions. */

@@ -6,27 +6,26 @@
 #include "cuda/kernels/attend.cuh"
 #include "cuda/kernels/score.cuh"
 
-DEVICE cached_row value_at(const attend_step &s, const block_share &share, uint32_t position) {
-    return cached_value(share.cache, blockIdx.y, s.latent ? s.key_dim : s.value_dim, position);
+DEVICE void start_row(const attending &a, const block_share &share, uint32_t r, plain_space &space) {
+    query_row row = row_of(a, share, r);
+    space.query_rows[r] = row.exists ? a.step.queries + row.index * a.step.key_dim : nullptr;
+    space.begins[r] = row.seen.begin, space.ends[r] = row.seen.end;
+    space.parts[r] = {-INFINITY, 0};
 }
 
-DEVICE void score_tile(const attending &a, const block_share &share, uint32_t tile, plain_space &space) {
-    const attend_step &s = a.step;
+DEVICE void score_tile(const attend_step &s, const block_share &share, uint32_t tile, plain_space &space) {
     uint32_t place = tile + threadIdx.x;
     bool wanted = share.places.has(place);
     uint32_t position = wanted ? share.position_at(place) : 0;
+    cached_row value = cached_value(share.cache, blockIdx.y, s.latent ? s.key_dim : s.value_dim, position);
     float scores[PLAIN_ROWS];
     score_key(
-        s.latent ? value_at(s, share, position) : cached_key(share.cache, blockIdx.y, s.key_dim, position),
-        wanted, s.key_dim,
-        [&](uint32_t r) {
-            query_row row = row_of(a, share, r);
-            return row.exists ? s.queries + row.index * s.key_dim : nullptr;
-        },
-        space.queries, scores);
-    space.positions[threadIdx.x] = position;
+        s.latent ? value : cached_key(share.cache, blockIdx.y, s.key_dim, position), wanted, s.key_dim,
+        [&](uint32_t r) { return space.query_rows[r]; }, space.queries, scores);
+    space.values[threadIdx.x] = value.rows;
     UNROLLED_FOR (uint32_t r = 0; r < PLAIN_ROWS; r++)
-        space.weights[threadIdx.x][r] = row_of(a, share, r).seen.has(place) ? scores[r] : -INFINITY;
+        space.weights[threadIdx.x][r] =
+            range{space.begins[r], space.ends[r]}.has(place) ? scores[r] : -INFINITY;
 }
 
 /* Turns the scores into weights under each row's new peak. */
@@ -46,18 +45,15 @@ DEVICE void weigh_tile(plain_space &space) {
     }
 }
 
-DEVICE void mix_tile(const attend_step &s, const block_share &share, range within, const plain_space &space,
-                     float *mixes) {
+DEVICE void mix_tile(const attend_step &s, range within, const plain_space &space, float *mixes) {
     for (uint32_t d = threadIdx.x; d < s.value_dim; d += SCORE_THREADS) {
         float sums[PLAIN_ROWS] = {};
-        UNROLLED_BY(8)
-        for (uint32_t i = within.begin; i < within.end; i++) {
-            float value = value_at(s, share, space.positions[i]).read(d), weights[PLAIN_ROWS];
-            UNROLLED_FOR (int r = 0; r < PLAIN_ROWS; r += 4)
-                unpack(load<float4>(&space.weights[i][r]), weights + r);
-            UNROLLED_FOR (int r = 0; r < PLAIN_ROWS; r++)
-                sums[r] += weights[r] * value;
-        }
+        with_kv_type(s.cache.type, [&](auto type) {
+            UNROLLED_BY(8)
+            for (uint32_t i = within.begin; i < within.end; i++)
+                add_scaled(sums, space.weights[i],
+                           cached_row{space.values[i], 1, 0, decltype(type)::TYPE}.read(d));
+        });
         UNROLLED_FOR (int r = 0; r < PLAIN_ROWS; r++)
             mixes[r * s.value_dim + d] = mixes[r * s.value_dim + d] * space.fades[r] + sums[r];
     }
@@ -73,17 +69,17 @@ DEVICE void run_attend_plain(const attending &a) {
     for (uint32_t i = threadIdx.x; i < PLAIN_ROWS * dim; i += SCORE_THREADS)
         mixes[i] = 0;
     if (threadIdx.x < PLAIN_ROWS)
-        space.parts[threadIdx.x] = {-INFINITY, 0};
+        start_row(a, share, threadIdx.x, space);
     __syncthreads();
 
     for (uint32_t tile = share.first_tile; tile < share.places.end; tile += SCORE_THREADS) {
-        score_tile(a, share, tile, space); /* whose barriers also wait for the last tile's mixing */
+        score_tile(a.step, share, tile, space); /* whose barriers also wait for the last tile's mixing */
         __syncthreads();
         weigh_tile(space);
         __syncthreads();
         range within = {max(share.places.begin, tile) - tile,
                         min(share.places.end - tile, (uint32_t)SCORE_THREADS)};
-        mix_tile(a.step, share, within, space, mixes);
+        mix_tile(a.step, within, space, mixes);
     }
     for (uint32_t r = 0; r < PLAIN_ROWS; r++) {
         query_row row = row_of(a, share, r);

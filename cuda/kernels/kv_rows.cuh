@@ -55,6 +55,17 @@ struct cached_row {
     }
 };
 
+template <kv_type WHICH> struct kv_constant { static constexpr kv_type TYPE = WHICH; };
+
+/* Calls visit(a kv_constant), so that a loop over many numbers need not ask for the type of each. */
+template <class VISIT> DEVICE void with_kv_type(kv_type type, VISIT visit) {
+#define VISIT_IF(which, name, element_bytes)                                                                 \
+    if (type == (which))                                                                                     \
+        return visit(kv_constant<which>());
+    KV_TYPE_ROWS(VISIT_IF)
+#undef VISIT_IF
+}
+
 /* A page has `count` rows of a head side by side, then the next so many. */
 DEVICE cached_row row_in_page(const cache_view &cache, uint64_t start, uint32_t count, uint32_t head,
                               uint32_t dim, uint32_t position) {

@@ -4,6 +4,15 @@
 
 #include "cuda/kernels/kv_rows.cuh"
 
+/* The factors are in shared memory. */
+template <int ROWS> DEVICE void add_scaled(float (&sums)[ROWS], const float (&factors)[ROWS], float value) {
+    float loaded[ROWS];
+    UNROLLED_FOR (int r = 0; r < ROWS; r += 4)
+        unpack(load<float4>(factors + r), loaded + r);
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        sums[r] += loaded[r] * value;
+}
+
 /* Each thread of the block scores its own key against the same ROWS queries. query_of gives NULL for zeros.
  */
 template <int ROWS, class QUERY>
@@ -20,14 +29,12 @@ DEVICE void score_key(const cached_row &key, bool wanted, uint32_t dim, QUERY qu
                 query && threadIdx.x < depth ? load_constant<float>(query + first + threadIdx.x) : 0;
         }
         __syncthreads();
-        UNROLLED_BY(8)
-        for (uint32_t d = 0; d < (wanted ? depth : 0); d++) {
-            float element = key.read(first + d), queries[ROWS];
-            UNROLLED_FOR (int r = 0; r < ROWS; r += 4)
-                unpack(load<float4>(&staged[d][r]), queries + r);
-            UNROLLED_FOR (int r = 0; r < ROWS; r++)
-                scores[r] += queries[r] * element;
-        }
+        with_kv_type(key.type, [&](auto type) {
+            cached_row typed = {key.rows, key.count, key.index, decltype(type)::TYPE};
+            UNROLLED_BY(8)
+            for (uint32_t d = 0; d < (wanted ? depth : 0); d++)
+                add_scaled(scores, staged[d], typed.read(first + d));
+        });
     }
 }
 
