@@ -152,9 +152,9 @@ check-cuda: cuda-test-programs $(PYTHON_READY)
 
 # Makes $(1), with the nvcc of a release.
 with_nvcc = nvcc=$(release_nvcc) && $(MAKE) $(PARALLEL) $(1) NVCC="$$nvcc"
-# For CI: the oldest and the newest architecture, with PTX that the stand-in can read.
+# For CI: the oldest and the newest architecture, with all the PTX that the stand-in runs.
 with_two_architectures = $(with_nvcc) CUDA_ARCH='75 120' FATBIN=$(BUILD)/cuda/two.fatbin \
-                         READABLE='--no-compress -gencode arch=compute_75,code=compute_75'
+                         READABLE='--no-compress $(call as_ptx,$(filter-out 120,$(PTX_ARCHITECTURES)))'
 
 # It lies where no program finds it, so that it is never taken for the whole one.
 narrow-backend: $(BUILD)/cuda/$(BACKEND)

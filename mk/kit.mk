@@ -49,4 +49,5 @@ cuda-bench: unpacked-kit
 $(KIT_FOLDER)/rehearsal.tar.gz: $(TEST_BACKEND) $(KIT_PARTS)
 	$(call pack_kit,for the stand-in only)
 
-cuda-test-programs: $(KIT_FOLDER)/rehearsal.tar.gz
+# It is packed anew each time, so only for the tests that want it.
+check-cuda: $(if $(filter tests/cuda tests/cuda/ tests/cuda/test_kit.py%,$(CUDA_ONLY)),$(KIT_FOLDER)/rehearsal.tar.gz)

@@ -16,13 +16,18 @@ PTX_ARCHITECTURES := 75 90 120
 SAMPLES := $(BUILD)/tests/cuda/ptx/samples.fatbin
 
 # Uncompressed PTX and no machine code. A device of the stand-in takes the newest that it can run.
-$(TEST_FATBIN): cuda/kernels.cu $(KERNEL_SOURCES)
-$(SAMPLES): tests/cuda/ptx/samples.cu cuda/kernels/hardware.cuh | $(TEST_FATBIN) # so that only one installs nvcc
-$(TEST_FATBIN) $(SAMPLES):
+as_ptx = $(foreach sm,$(1),-gencode arch=compute_$(sm),code=compute_$(sm))
+compile_ptx = $(call say,NVCC)$(release_nvcc) -fatbin --no-compress -std=c++17 -I. -Iinclude --threads 0 $(NVCCFLAGS) \
+              $(call as_ptx,$(PTX_ARCHITECTURES)) $< -o $@
+
+# CI's narrow image has that PTX too, so the kernels need not be compiled twice.
+$(TEST_FATBIN): $(if $(READABLE),$(FATBIN),cuda/kernels.cu $(KERNEL_SOURCES))
 	@mkdir -p $(@D)
-	$(call say,NVCC)$(release_nvcc) -fatbin --no-compress -std=c++17 -I. -Iinclude --threads 0 $(NVCCFLAGS) \
-	    $(foreach sm,$(PTX_ARCHITECTURES),-gencode arch=compute_$(sm),code=compute_$(sm)) \
-	    $(firstword $(filter %.cu,$^)) -o $@
+	$(if $(READABLE),@cp $< $@,$(compile_ptx))
+
+$(SAMPLES): tests/cuda/ptx/samples.cu cuda/kernels/hardware.cuh | $(TEST_FATBIN) # so that only one installs nvcc
+	@mkdir -p $(@D)
+	$(compile_ptx)
 
 # ---- The interpreter's own tests ----
 

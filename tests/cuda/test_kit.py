@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import backends, composed, long_references, models
+from support import backends, composed, long_references, models, slab_reader
 
 SOURCES = backends.ROOT / "tests" / "cuda" / "kit"
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
@@ -45,11 +45,11 @@ def script(path, text):
 class Host:
     """An unpacked kit, a driver and a Python. The sources, and this machine's copies of the libraries, are hidden."""
 
-    def __init__(self, build, folder):
+    def __init__(self, build, unpacked, folder):
         self.kit, self.home, self.bin = folder / "sluice-cuda-kit", folder / "home", folder / "bin"
         for made in (self.home, self.bin):
             made.mkdir()
-        subprocess.run(["tar", "-C", folder, "-xf", build / "tests/cuda/kit/rehearsal.tar.gz"], check=True)
+        shutil.copytree(unpacked / self.kit.name, self.kit, copy_function=os.link)
         shutil.copy(build / "tests/cuda/standin/libcuda.so.1", self.bin)
         self.env = {"PATH": f"{self.bin}:/usr/bin:/bin", "LD_LIBRARY_PATH": str(self.bin), "STANDIN_DELAY_US": "0"}
 
@@ -90,9 +90,18 @@ class Host:
         script(self.kit / "bin" / program, f"real={shlex.quote(str(real))}\n{text}")
 
 
+@pytest.fixture(scope="module")
+def unpacked(sluice, tmp_path_factory):
+    """Each host has links to these files, so a test must replace one and not write to it."""
+    folder, archive = tmp_path_factory.mktemp("kit"), Path(sluice.program).parent / "tests/cuda/kit/rehearsal.tar.gz"
+    subprocess.run(["tar", "-C", folder, "-xf", archive], check=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
 @pytest.fixture
-def host(sluice, tmp_path):
-    yield Host(Path(sluice.program).parent, tmp_path)
+def host(sluice, unpacked, tmp_path):
+    yield Host(Path(sluice.program).parent, unpacked, tmp_path)
     shutil.rmtree(tmp_path)
 
 
@@ -118,6 +127,7 @@ def test_check_lists_every_family_and_c_test(host):
     names = host.start("check", "--list").communicate()[0].split()
     for family in models.FAMILIES:
         assert {f"family/{family}/f32", f"family/{family}/q4-small-budget"} <= set(names)
+    assert {f"weights/{weights}" for weights in slab_reader.TYPES} <= set(names)
     assert {f"long/{case}/prefill" for case in long_references.CASES} <= set(names)
     needs_the_stand_in = {SOURCES.parent / "test_pcs.c"}
     for source in set(SOURCES.parent.glob("test_*.c")) - needs_the_stand_in:
@@ -132,7 +142,8 @@ def test_check_passes_a_step_of_each_kind(host):
         f"steps/{QUICK_KERNEL_TEST}",
         "family/qwen3_moe/f32",
         "family/deepseek_v3/q4-small-budget",
-        "weights/q8",
+        "weights/q2.5",
+        "cache/q8/heads_128",
         "tensor-cores/heads_64/prefill",
         "layers/mixed/prefill",
         "long/qwen2-window_300/prefill",
@@ -142,7 +153,7 @@ def test_check_passes_a_step_of_each_kind(host):
     ]
     report = host.run("check", "--jobs", 2, "--patience", 3, only=only)
     assert {name: status for name, (status, _) in steps(report).items()} == dict.fromkeys(["devices", *only], "ok")
-    assert re.match(rf"PASSED: 11 ok, \d+ left out by --only, in \d+ s\n{STANDIN_WARNING}", report)
+    assert re.match(rf"PASSED: 12 ok, \d+ left out by --only, in \d+ s\n{STANDIN_WARNING}", report)
     assert STANDIN_WARNING in host.output
     assert re.search(r"with [1-9]\d*% of decoding's experts outside", steps(report)[only[2]][1])
 
@@ -158,6 +169,7 @@ def test_check_fails_on_logits_just_beyond_the_tolerance(host):
     path = host.kit / "data/models/llama/expected.npz"
     expected = models.expected("llama")
     expected["logits"][5, 7] += 3e-4
+    path.unlink()
     np.savez(path, **expected)
     report = host.run("check", only=["family/llama/f32"], status=1)
     assert "differs from transformers by 0.0003" in failures(report)["family/llama/f32"]
@@ -273,6 +285,13 @@ def test_bench_prints_its_table(host):
     assert STANDIN_WARNING in report and "NOT the twin" in report and "| eight requests, --ctx 2048" in report
     for kernels in ("avx512", "avx2"):
         assert (steps(report)[f"cpu/{kernels}"][0] == "ok") == (f"| {kernels}: decode" in report)
+
+
+def test_bench_takes_other_types(host):
+    report = host.run("bench", "--small", "--experts", "q2.5", "--kv", "q8", only=["gpu/resident/*", "gpu/requests"])
+    assert "--experts q2.5 --trunk q4 --kv q8" in report and "| resident: prefill 16" in report
+    report = host.run("bench", "--small", "--experts", "bf16", only=["twin"], status=1)
+    assert "must be of a quantized type" in failures(report)["twin"]
 
 
 def test_bench_without_a_gpu_fails_and_still_times_the_cpu(host):

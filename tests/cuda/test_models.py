@@ -17,16 +17,22 @@ DECODED = 8
 
 @functools.cache
 def least_vram(gpu, model, *flags):
-    """In KiB, to within 16: what holds all the layers, and so hardly any experts."""
+    """In KiB, to within 16: what holds all the layers, and so hardly any experts.
 
-    def holds_all(kib):
-        done = gpu("bench", model, "-p", 0, "-n", 1, *ON_GPU, *flags, "--vram", f"{kib}K", "--json", status=None)
-        return done.returncode == 0 and "the CPU runs the rest" not in done.stderr
+    A plan divides memory as a run does, which test_plan.py shows, but needs no kernel and no check of the card.
+    """
+
+    def layers_in(kib):
+        card = gpu.json("plan", model, *ON_GPU, *flags, "--vram", f"{kib}K", "--memory-rate", 1, "--disk-rate", 1)[
+            "gpu"
+        ]
+        return card and card["layers"]
 
     too_little, enough = 0, 8192
+    every_layer = layers_in(enough)
     while enough - too_little > 16:
         middle = (too_little + enough) // 2
-        too_little, enough = (too_little, middle) if holds_all(middle) else (middle, enough)
+        too_little, enough = (too_little, middle) if layers_in(middle) == every_layer else (middle, enough)
     return enough
 
 

@@ -24,6 +24,9 @@ int main(void) {
         cmocka_unit_test(test_feed_forward),
     };
     int failures = cmocka_run_group_tests(tests, rig_open, rig_close);
+    /* A run for another architecture has now tried all of its kernels. The rest is about launching them. */
+    if (getenv("STANDIN_DEVICES"))
+        return failures;
     setenv("STANDIN_MULTIPROCESSORS", "132", 1);
     failures += cmocka_run_group_tests(on_a_large_device, rig_open, rig_close);
     setenv("STANDIN_DEVICES", "1G:75", 1);
