@@ -48,10 +48,12 @@ struct cached_row {
         return (int8_t *)code_pair(d) + d % 2;
     }
 
+    /* Only in a kernel that does not write the cache. */
     METHOD float read(uint32_t d) const {
-        return type == KV_Q8    ? half_to_float(*scale(d)) * (float)*code(d)
-               : type == KV_F32 ? *element<float>(d)
-                                : half_to_float(*element<uint16_t>(d));
+        if (type == KV_Q8)
+            return half_to_float(load_constant<uint16_t>(scale(d))) * (float)load_constant<int8_t>(code(d));
+        return type == KV_F32 ? load_constant<float>(element<float>(d))
+                              : half_to_float(load_constant<uint16_t>(element<uint16_t>(d)));
     }
 };
 
