@@ -12,14 +12,19 @@ using std::string;
 
 /* ---- Loads and stores ---- */
 
+template <class T> uint64_t extend(T value, bool is_signed) {
+    return is_signed ? uint64_t(std::make_signed_t<T>(value)) : value;
+}
+
 /* A register may be wider than the element that it receives. */
 template <class T>
 void write_extended(warp &w, operand target, const T (&values)[LANES], bool is_signed, lane_mask lanes) {
-    row halves[2];
-    for (uint32_t lane = 0; lane < LANES; lane++)
-        put<uint64_t>(halves, lane, is_signed ? uint64_t(std::make_signed_t<T>(values[lane])) : values[lane]);
-    for (uint32_t half = 0; half <= target.is_wide; half++)
-        w.write(target, halves[half], lanes, half);
+    for (uint32_t half = 0; half <= target.is_wide; half++) {
+        row extended;
+        for (uint32_t lane = 0; lane < LANES; lane++)
+            extended.lane[lane] = extend(values[lane], is_signed) >> 32 * half;
+        w.write(target, extended, lanes, half);
+    }
 }
 
 bool is_uniform(const warp &w, operand source) {
@@ -31,24 +36,45 @@ bool is_uniform(const warp &w, operand source) {
     return !differences;
 }
 
+/* Of lanes that read one address, two show any race that the rest would. */
+template <class T, uint32_t COUNT>
+void broadcast(warp &w, const instruction &i, uint64_t address, lane_mask lanes) {
+    const uint8_t *from = nullptr;
+    for_each_lane(std::bit_floor(lanes) | (lanes & -lanes), [&](uint32_t lane) {
+        from = w.memory->reach(i.memory.where, address, COUNT * sizeof(T), i.memory.how, {w.index, lane});
+    });
+    for (uint32_t n = 0; n < COUNT; n++) {
+        T value;
+        memcpy(&value, from + n * sizeof(T), sizeof(T));
+        for (uint32_t half = 0; half <= i.operands[n].is_wide; half++) {
+            row same;
+            std::ranges::fill(same.lane, uint32_t(extend(value, i.memory.is_signed) >> 32 * half));
+            w.write(i.operands[n], same, lanes, half);
+        }
+    }
+}
+
 template <class T, uint32_t COUNT> void load(warp &w, const instruction &i, lane_mask lanes) {
     operand base = i.operands[COUNT];
+    auto is_common = [&](uint64_t address) { return space_of(i.memory.where, address) != space::local; };
+    if (uint64_t address = address_in(w, base, i.offsets[0], 0); is_uniform(w, base) && is_common(address))
+        return broadcast<T, COUNT>(w, i, address, lanes);
+
     T values[COUNT][LANES] = {};
-    /* If all lanes have one address, two of them show any race that the rest would. */
-    uint32_t first = std::countr_zero(lanes), last = std::bit_width(lanes) - 1;
-    bool is_broadcast =
-        is_uniform(w, base) && space_of(i.memory.where, address_in(w, base, 0, first)) != space::local;
-    for_each_lane(is_broadcast ? 1u << first | 1u << last : lanes, [&](uint32_t lane) {
-        const uint8_t *from = w.memory->reach(i.memory.where, address_in(w, base, i.offsets[0], lane),
-                                              COUNT * sizeof(T), i.memory.how, {w.index, lane});
+    const uint8_t *from = nullptr;
+    uint64_t previous = 0;
+    uint32_t repeats = 0;
+    for_each_lane(lanes, [&](uint32_t lane) {
+        uint64_t address = address_in(w, base, i.offsets[0], lane);
+        repeats = from && address == previous && is_common(address) ? repeats + 1 : 0;
+        previous = address;
+        if (repeats < 2)
+            from = w.memory->reach(i.memory.where, address, COUNT * sizeof(T), i.memory.how, {w.index, lane});
         for (uint32_t n = 0; n < COUNT; n++)
             memcpy(&values[n][lane], from + n * sizeof(T), sizeof(T));
     });
-    for (uint32_t n = 0; n < COUNT; n++) {
-        if (is_broadcast)
-            std::ranges::fill(values[n], T(values[n][first]));
+    for (uint32_t n = 0; n < COUNT; n++)
         write_extended(w, i.operands[n], values[n], i.memory.is_signed, lanes);
-    }
 }
 
 template <class T, uint32_t COUNT> void store(warp &w, const instruction &i, lane_mask lanes) {
