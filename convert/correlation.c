@@ -13,6 +13,7 @@
 #define MIN_SHARE 0.01f
 #define PRIOR_TOKENS 16.0f
 #define MIN_SHRINKING 0.05f
+#define PADDING_SHARE 0.1f
 #define ROTATED_SHRINKING 0.15f
 #define SHRINKING_PER_COLUMN 0.5f /* divided by the number of tokens */
 
@@ -114,6 +115,11 @@ void correlation_free(correlation *self) {
 
 /* ---- Rotated ---- */
 
+damping damping_for(uint32_t columns, float tokens, float least_shrinking) {
+    return (damping){least_shrinking + SHRINKING_PER_COLUMN * (float)columns / tokens,
+                     MIN_SHARE + PRIOR_TOKENS / tokens};
+}
+
 void square_load(const square_block *square, const float *triangles, uint32_t block, float factor) {
     size_t stride = square_stride(block);
     memset(square->sums, 0, round_up(square->count, GROUP_SIZE) * stride * sizeof(float));
@@ -124,14 +130,18 @@ void square_load(const square_block *square, const float *triangles, uint32_t bl
     }
 }
 
-/* Damps the diagonal, and returns the factor that brings its mean to 1; 0 if there is none. */
+/* Damps the diagonal, and returns the factor that brings its mean to 1; 0 if there is none. Padding meets no
+ * input, so it gets the least damping, and takes up what error it can. */
 static float damp_square(const square_block *square, size_t stride, damping added) {
     double total = 0;
     for (size_t i = 0; i < square->count; i++)
         total += square->sums[i * stride + i];
-    float mean = (float)(total / square->count);
-    for (size_t i = 0; i < round_up(square->count, GROUP_SIZE); i++)
-        square->sums[i * stride + i] += square->sums[i * stride + i] * added.shrinking + mean * added.floor;
+    float raise = (float)(total / square->count) * added.floor, growth = 1 + added.shrinking;
+    float mean = ((float)(total / square->count) + raise) * growth;
+    for (size_t i = 0; i < round_up(square->count, GROUP_SIZE); i++) {
+        float *sum = &square->sums[i * stride + i];
+        *sum = i < square->count ? (*sum + raise) * growth : mean * PADDING_SHARE;
+    }
     return mean > 0x1p-100f && mean < 0x1p100f ? 1 / mean : 0;
 }
 
@@ -161,7 +171,7 @@ void correlation_factor_rotated(correlation *self, const square_block *square, d
     float factor = damp_square(square, stride, added);
     for (uint32_t k = 0; k < count; k++) {
         self->order[square->first + k] = (uint8_t)trellis_column(k % GROUP_SIZE);
-        dampings[k] = added.floor;
+        dampings[k] = MIN_SHARE / 2;
     }
     for (size_t top = 0; top < count; top += GROUP_SIZE)
         for (size_t left = 0; left <= top; left += GROUP_SIZE)
@@ -175,8 +185,7 @@ void correlation_factor_rotated(correlation *self, const square_block *square, d
 
 static bool factor_rotated_blocks(correlation *self, const float *sums, uint32_t width, float tokens) {
     square_block square = {.sums = malloc(self->block * square_stride(self->block) * sizeof(float))};
-    damping added = {ROTATED_SHRINKING + SHRINKING_PER_COLUMN * (float)min_u64(self->block, width) / tokens,
-                     MIN_SHARE + PRIOR_TOKENS / tokens};
+    damping added = damping_for((uint32_t)min_u64(self->block, width), tokens, ROTATED_SHRINKING);
     for (; square.sums && square.first < width; square.first += self->block) {
         square.count = (uint32_t)min_u64(self->block, width - square.first);
         square_load(&square, sums, self->block, 1);

@@ -28,11 +28,14 @@ void correlation_free(correlation *self);
 /* As correlation_factor, and pads the width. With `keep_sums`, the factors get room of their own. */
 bool correlation_rotate_and_factor(correlation *self, uint64_t tokens, bool keep_sums);
 
-/* A short text shows correlations that are mere chance, and other texts differ. So each sum of squares grows
- * by `shrinking` times itself, and by `floor` times their mean. */
+/* A short text shows correlations that are mere chance, and other texts differ. So each sum of squares gains
+ * `floor` times their mean, and then grows by the share `shrinking`. */
 typedef struct {
     float shrinking, floor;
 } damping;
+
+/* For a block of so many columns, summed over so many tokens. */
+damping damping_for(uint32_t columns, float tokens, float least_shrinking);
 
 /* One block's sums of products, unrotated. Only the lower triangle counts. */
 typedef struct {

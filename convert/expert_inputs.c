@@ -10,7 +10,7 @@
 /* These were chosen on Granite, by the error on a text of another kind than the calibration's. The layer's
  * correlations count as so many of the expert's own tokens. */
 #define LAYER_PRIOR_TOKENS 1024.0f
-static const damping INPUT_DAMPING = {.shrinking = 0.25f, .floor = 0.02f};
+#define INPUT_SHRINKING 0.25f
 /* Inner activations are sparse, so they need more, and more still if the tokens are few. */
 #define INNER_DAMPING 0.3f
 #define INNER_PRIOR_TOKENS 100.0f
@@ -211,9 +211,8 @@ static void correlate_input(expert_inputs *self) {
         square_load(&square, self->sums.layer_products, self->result.block,
                     LAYER_PRIOR_TOKENS / self->sums.tokens);
         add_tokens(self, false, factors, &square);
-        damping added = INPUT_DAMPING;
-        added.shrinking += (float)square.count / 2 / self->sums.tokens;
-        correlation_factor_rotated(&self->result, &square, added);
+        correlation_factor_rotated(&self->result, &square,
+                                   damping_for(square.count, self->sums.tokens, INPUT_SHRINKING));
     }
 }
 

@@ -41,7 +41,7 @@ def test_has_the_prediction_layers_of_the_converted_model(sluice, tmp_path, fami
 
 def test_does_without_prediction_layers_that_cannot_be_had(sluice, tmp_path):
     source = models.copy_checkpoint("deepseek_v3", tmp_path / "source", num_nextn_predict_layers=9)
-    assert "past the limit of 8" in sluice("synth", source, "-o", tmp_path / "m.slab").stderr
+    assert "past the limit of 8" in sluice("synth", source, "-o", tmp_path / "m.slab", "--rotation", "off").stderr
     assert sluice.json("inspect", tmp_path / "m.slab")["format"] == 1
 
 
