@@ -1,7 +1,7 @@
 /* Weight types, in the one layout that the file, the caches and every kernel share.
  *
- * Float matrices are plain rows. Quantized matrices are tiles of 16 rows by 64 columns, whose padding
- * meets inputs of zero. The tiles of 16 rows lie side by side and form a band; bands follow one another.
+ * Float matrices are plain rows. Quantized matrices are tiles of 16 rows by 64 columns, padded to fill them.
+ * The tiles of 16 rows lie side by side and form a band; bands follow one another.
  *
  * A tile is its codes, then its f16 scales, then any zero points of a byte each. A row of a tile has 1, 2 or
  * 4 parts, each with its own scale and zero point: [parts][TILE_ROWS]. Codes are split into planes of 8, 4, 2

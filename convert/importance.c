@@ -120,16 +120,21 @@ static bool factor_input(void *context, unsigned worker, size_t index, sluice_er
            parallel_job_advance(self->parallel, bytes, error);
 }
 
-bool importance_prepare(importance_matrix *self, const piece *pieces, size_t count, weight_type experts,
-                        parallel_job *parallel, unsigned threads, sluice_error *error) {
+bool importance_prepare(importance_matrix *self, const piece *pieces, size_t count,
+                        const weight_type experts[SLAB_MATRICES], parallel_job *parallel, unsigned threads,
+                        sluice_error *error) {
     const calibration_layout *layout = &self->facts.layout;
     uint64_t floats = 0;
+    /* A rotated model's experts each factor their own. */
+    bool slabs_need_it = !layout->desc->rotated &&
+                         (type_heeds_costs(experts[SLAB_GATE]) || type_heeds_costs(experts[SLAB_UP]));
     for (const piece *part = pieces; part < pieces + count; part++) {
         input_kind input = input_of(self, part);
-        if (input == INPUT_KINDS || !type_heeds_costs(part->kind == PIECE_SLAB ? experts : part->type))
+        if (input == INPUT_KINDS ||
+            !(part->kind == PIECE_SLAB ? slabs_need_it : type_heeds_costs(part->type)))
             continue;
         correlation *needed = correlation_at(self, part->layer, input);
-        if (needed->width || (part->kind == PIECE_SLAB && layout->desc->rotated))
+        if (needed->width)
             continue;
         *needed = (correlation){.width = input_width(layout->desc, part->layer, input),
                                 .block = layout->block,

@@ -16,9 +16,10 @@ const calibration_facts *importance_facts(const importance_matrix *self);
 /* For the manifest: [layers][experts.count]. */
 const float *importance_heat(const importance_matrix *self);
 
-/* Factors the inputs of the pieces that will need it. `experts` is the type of the slabs' gate and up. */
-bool importance_prepare(importance_matrix *self, const piece *pieces, size_t count, weight_type experts,
-                        parallel_job *parallel, unsigned threads, sluice_error *error);
+/* Factors the inputs of the pieces that will need it. `experts` are the types of a slab. */
+bool importance_prepare(importance_matrix *self, const piece *pieces, size_t count,
+                        const weight_type experts[SLAB_MATRICES], parallel_job *parallel, unsigned threads,
+                        sluice_error *error);
 
 /* The costs of a run of rows, whose `values` are filled; all NULL if nothing is known. They last until the
  * same worker's next call. A worker gives a slab's runs in order. Thread-safe. */

@@ -284,8 +284,8 @@ static bool prepare_calibration(const job *self, const pipeline *plan, sluice_er
     const piece *pieces = writer_pieces(plan->writer, &count);
     uint64_t threads = min_u64(plan->threads, os_usable_cores());
     return !self->calibration ||
-           importance_prepare(self->calibration, pieces, count, self->spec.types.experts[SLAB_GATE],
-                              self->parallel, (unsigned)threads, error);
+           importance_prepare(self->calibration, pieces, count, self->spec.types.experts, self->parallel,
+                              (unsigned)threads, error);
 }
 
 static bool fill(job *self, const pipeline *plan, output *destination, sluice_error *error) {

@@ -11,7 +11,7 @@ typedef struct {
     const uint16_t *scales; /* [rows][groups], f16, where groups = ceil(columns / group_size) */
     const uint8_t *zeros;   /* [rows][groups], in sixteenths; NULL for a type without them */
     uint32_t rows, columns;
-    uint32_t group_size; /* a multiple of the type's parts, or no less than `columns` */
+    uint32_t group_size; /* a multiple of the size of the type's parts, or no less than `columns` */
 } coded_rows;
 
 /* Writes matrix_bytes(type, rows, columns) bytes. Refuses a scale that is not finite. */

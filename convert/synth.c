@@ -101,18 +101,18 @@ static void random_tiles(random_state *generator, weight_type type, float deviat
     *generator = local;
 }
 
-/* A band with padding goes through the quantizer, which makes the padding decode to zero. */
-static bool encode_band(const matrix_slot *slot, spread wanted, uint32_t first, uint32_t rows, float *scratch,
-                        uint8_t *encoded, sluice_error *error) {
+/* A band with padding goes through the quantizer, which knows what belongs there. */
+static bool encode_band(const model_desc *desc, const matrix_slot *slot, spread wanted, uint32_t first,
+                        uint32_t rows, float *scratch, uint8_t *encoded, sluice_error *error) {
     uint64_t place[] = {slot->piece_index, slot->index, slot->bias, first};
     random_state generator = {hash_bytes(place, sizeof place)};
     if (weight_is_quantized(slot->type) && rows == TILE_ROWS && slot->columns % GROUP_SIZE == 0) {
         random_tiles(&generator, slot->type, wanted.deviation, slot->columns / GROUP_SIZE, encoded);
         return true;
     }
-    quantize_loss ignored = {0};
     random_floats(&generator, wanted, (size_t)rows * slot->columns, scratch);
-    return quantize_rows(slot->type, scratch, rows, slot->columns, NULL, encoded, &ignored, error);
+    row_run band = {.count = rows, .values = scratch, .encoded = encoded, .loss = &(quantize_loss){0}};
+    return encode_run(desc, slot, &band, NULL, error);
 }
 
 static bool encode_random(void *context, const matrix_slot *slot, const row_run *run, sluice_error *error) {
@@ -123,7 +123,7 @@ static bool encode_random(void *context, const matrix_slot *slot, const row_run 
     uint8_t *band = run->encoded;
     for (uint32_t row = 0; row < run->count; row += TILE_ROWS) {
         uint32_t rows = (uint32_t)min_u64(TILE_ROWS, run->count - row);
-        if (!encode_band(slot, wanted, run->first + row, rows, run->values, band, error))
+        if (!encode_band(work->spec.desc, slot, wanted, run->first + row, rows, run->values, band, error))
             return false;
         band += matrix_bytes(slot->type, rows, slot->columns);
     }

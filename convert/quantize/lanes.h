@@ -154,9 +154,15 @@ LANE_FUNCTION void keep_better(coded_fit *best, const coded_fit *rival) {
         best->codes[k] = choose(wins, rival->codes[k], best->codes[k]);
 }
 
+/* Keeps the sign, and raises the magnitude to the least that f16 has. */
+LANE_FUNCTION floats storable_size(floats scale) {
+    return choose(scale < 0, LESSER(scale, splat(-MIN_SCALE)), GREATER(scale, splat(MIN_SCALE)));
+}
+
 /* The best scale for levels, from the weighted sums of their squares and of their products with the values.
  */
 LANE_FUNCTION fit fit_scale(floats squares, floats products) {
     floats scale = clamp(products / GREATER(squares, splat(0x1p-20f)), -F16_MAX, F16_MAX);
+    scale = choose(GREATER(scale, -scale) < MIN_SCALE / 2, splat(0), scale);
     return (fit){.scale = scale, .gain = scale * (2.0f * products - scale * squares)};
 }

@@ -19,7 +19,7 @@ static TARGET __attribute__((noinline)) void encode_with_table(const code_grid *
     for (uint32_t k = 0; k < GROUP_SIZE; k++)
         best.codes[k] = rival.codes[k] = nearest_level(grid, splat(0));
     for (size_t start = 0; start < grid->start_count; start++) {
-        floats inverse = grid->starts[start] / choose(extreme * extreme > 0, extreme, splat(1));
+        floats inverse = 1.0f / storable_size(extreme / grid->starts[start]);
         floats squares = {0}, products = {0};
         for (uint32_t k = 0; k < data->columns; k++) {
             floats level = rival.codes[k] = nearest_level(grid, data->values[k] * inverse);

@@ -173,7 +173,7 @@ static TARGET __attribute__((noinline)) void encode_with_trellis(const tile_sour
     begin_search(source, data, first_row, &search);
     coded_fit best, rival;
     for (size_t start = 0; start < grid->start_count; start++) {
-        try_scale(&search, GREATER(rms, splat(MIN_SCALE)) / grid->starts[start], start ? &rival : &best);
+        try_scale(&search, storable_size(rms / grid->starts[start]), start ? &rival : &best);
         if (start)
             keep_better(&best, &rival);
     }

@@ -61,6 +61,15 @@ static void gaussian_error_is_within_bounds_at_any_scale(void **state) {
     }
 }
 
+static void weights_too_small_for_a_scale_do_not_grow(void **state) {
+    (void)state;
+    for (int exponent = -32; exponent < -20; exponent++) {
+        fill_gaussian(1, ldexpf(1, exponent));
+        for (weight_type type = 0; type < WEIGHT_TYPES; type++)
+            assert_true(round_trip(type, TILE_ROWS, GROUP_SIZE, NULL) <= 1.01);
+    }
+}
+
 /* Other types have no level of 0. */
 static bool can_be_zero(weight_type type) {
     return !weight_levels(type) || weight_levels(type)[0] == 0;
@@ -189,7 +198,7 @@ static void the_bytes_are_the_same_everywhere(void **state) {
         if (type == WEIGHT_Q2)
             assert_int_equal(hash, 0xc1ae59dd483acf03);
     }
-    assert_int_equal(hash, 0xf7c4290157ec470e);
+    assert_int_equal(hash, 0xf19c19af6bfdb37d);
 }
 
 static void int4_is_repacked_exactly(void **state) {
@@ -223,6 +232,7 @@ static void int4_is_repacked_exactly(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gaussian_error_is_within_bounds_at_any_scale),
+        cmocka_unit_test(weights_too_small_for_a_scale_do_not_grow),
         cmocka_unit_test(odd_shapes_are_padded_with_exact_zeros),
         cmocka_unit_test(constant_groups_are_close_to_exact),
         cmocka_unit_test(values_that_cannot_be_stored_are_refused),

@@ -98,7 +98,7 @@ static void every_type_comes_back(void **state) {
     for (weight_type type = 0; type < WEIGHT_TYPES; type++) {
         double relative = round_trip(type, weights[0], true),
                bound = 2.5 * pow(4, -fmin(WEIGHT_FORMATS[type].bits, 8));
-        if (relative > bound)
+        if (!(relative <= bound))
             fail_msg("%s: %g", weight_type_name(type), relative);
     }
 }
@@ -142,16 +142,20 @@ typedef struct {
 
 /* In runs of `run_rows`, and with the first `samples` tokens as samples; not calibrated if that is negative.
  */
-static outcome quantize_expert(weight_type type, int samples, uint32_t run_rows) {
+static outcome quantize_expert(weight_type type, int samples, uint32_t block, uint32_t run_rows) {
     outcome result = {0};
-    expert_inputs *expert = expert_inputs_new(&desc, BLOCK);
+    expert_inputs *expert = expert_inputs_new(&desc, block);
+    static float blocked[COUNT_OF(products)];
+    for (uint32_t i = 0; i < HIDDEN; i++)
+        memcpy(blocked + triangle_row(block, i), products + triangle_row(BLOCK, i) + i / block * block,
+               (i % block + 1) * sizeof(float));
     layer_samples sampled = {.tokens = samples < 0 ? 0 : samples,
                              .top_k = 1,
                              .inputs = stored_inputs[0],
                              .experts = choices,
                              .weights = routing};
     assert_true(expert && expert_inputs_begin(expert, &sampled, 0,
-                                              (expert_sums){products, inner_squares, TOKENS, TOKENS / 2.0f}));
+                                              (expert_sums){blocked, inner_squares, TOKENS, TOKENS / 2.0f}));
     for (slab_part part = 0; part < SLAB_MATRICES; part++) {
         for (uint32_t first = 0; first < ROWS[part]; first += run_rows) {
             uint32_t count = min_u64(run_rows, ROWS[part] - first);
@@ -173,24 +177,60 @@ static outcome quantize_expert(weight_type type, int samples, uint32_t run_rows)
 static void an_experts_own_tokens_leave_the_least_error(void **state) {
     (void)state;
     for (size_t i = 0; i < COUNT_OF(CALIBRATED); i++) {
-        outcome plain = quantize_expert(CALIBRATED[i], -1, PADDED),
-                sums = quantize_expert(CALIBRATED[i], 0, PADDED);
-        outcome own = quantize_expert(CALIBRATED[i], TOKENS, PADDED);
+        outcome plain = quantize_expert(CALIBRATED[i], -1, BLOCK, PADDED),
+                sums = quantize_expert(CALIBRATED[i], 0, BLOCK, PADDED);
+        outcome own = quantize_expert(CALIBRATED[i], TOKENS, BLOCK, PADDED);
         assert_true(sums.errors[SLAB_GATE] < 0.1 * plain.errors[SLAB_GATE]);
         assert_true(own.errors[SLAB_GATE] < 0.8 * sums.errors[SLAB_GATE]);
         assert_true(own.errors[SLAB_DOWN] < 0.8 * sums.errors[SLAB_DOWN]);
     }
 }
 
+static void every_block_of_a_narrow_calibration_helps(void **state) {
+    (void)state;
+    outcome plain = quantize_expert(WEIGHT_Q3, -1, BLOCK, PADDED),
+            sums = quantize_expert(WEIGHT_Q3, 0, GROUP_SIZE, PADDED);
+    outcome own = quantize_expert(WEIGHT_Q3, TOKENS, GROUP_SIZE, PADDED);
+    assert_true(own.errors[SLAB_GATE] < 0.2 * plain.errors[SLAB_GATE]);
+    assert_true(own.errors[SLAB_DOWN] < 0.9 * sums.errors[SLAB_DOWN]);
+}
+
+/* Every token chooses the expert `copies` times over, which no router would. */
+static uint64_t hash_of_thinned(uint32_t copies) {
+    static uint16_t same_inputs[MAX_EXPERT_TOKENS][HIDDEN], zeros[3 * MAX_EXPERT_TOKENS];
+    static float weighted[3 * MAX_EXPERT_TOKENS];
+    for (size_t slot = 0; slot < copies * MAX_EXPERT_TOKENS; slot++) {
+        memcpy(same_inputs[slot / copies], stored_inputs[slot / copies % TOKENS], sizeof same_inputs[0]);
+        weighted[slot] = routing[slot / copies % TOKENS];
+    }
+    layer_samples sampled = {.tokens = MAX_EXPERT_TOKENS,
+                             .top_k = copies,
+                             .inputs = same_inputs[0],
+                             .experts = zeros,
+                             .weights = weighted};
+    expert_inputs *expert = expert_inputs_new(&desc, BLOCK);
+    assert_true(expert && expert_inputs_begin(expert, &sampled, 0,
+                                              (expert_sums){products, inner_squares, TOKENS, TOKENS}));
+    uint64_t hash = hash_bytes(expert_inputs_for(expert, SLAB_GATE, weights[0], 0, 1)->factors,
+                               triangle_row(BLOCK, PADDED) * sizeof(float));
+    expert_inputs_free(expert);
+    return hash;
+}
+
+static void too_many_tokens_are_thinned_evenly(void **state) {
+    (void)state;
+    assert_int_equal(hash_of_thinned(3), hash_of_thinned(1));
+}
+
 static void the_bytes_are_the_same_everywhere_and_in_any_runs(void **state) {
     (void)state;
     uint64_t hash = 0;
     for (size_t i = 0; i < COUNT_OF(CALIBRATED); i++) {
-        outcome whole = quantize_expert(CALIBRATED[i], 601, PADDED);
-        assert_int_equal(quantize_expert(CALIBRATED[i], 601, 3 * TILE_ROWS).hash, whole.hash);
+        outcome whole = quantize_expert(CALIBRATED[i], 601, BLOCK, PADDED);
+        assert_int_equal(quantize_expert(CALIBRATED[i], 601, BLOCK, 3 * TILE_ROWS).hash, whole.hash);
         hash = hash_seeded(&whole.hash, sizeof whole.hash, hash);
     }
-    assert_int_equal(hash, 0xa76139cc9de0770b);
+    assert_int_equal(hash, 0xc78ec8cc6b19fc4d);
 }
 
 static void every_instruction_set_gives_the_same_products(void **state) {
@@ -235,6 +275,8 @@ int main(void) {
         cmocka_unit_test(rotation_tames_outliers),
         cmocka_unit_test(a_constant_group_is_spread_evenly),
         cmocka_unit_test(an_experts_own_tokens_leave_the_least_error),
+        cmocka_unit_test(every_block_of_a_narrow_calibration_helps),
+        cmocka_unit_test(too_many_tokens_are_thinned_evenly),
         cmocka_unit_test(the_bytes_are_the_same_everywhere_and_in_any_runs),
         cmocka_unit_test(every_instruction_set_gives_the_same_products),
         cmocka_unit_test(every_instruction_set_finds_the_same_paths),

@@ -41,12 +41,13 @@ static void quantize_row(importance_matrix *calibration, const model_desc *desc,
 static void use(importance_matrix *calibration, const model_desc *desc) {
     sluice_error error;
     const piece slab = {.kind = PIECE_SLAB};
+    const weight_type types[SLAB_MATRICES] = {WEIGHT_Q4, desc->rotated ? WEIGHT_Q3 : WEIGHT_Q4, WEIGHT_Q4};
     parallel_job *parallel = parallel_job_create(NULL, &error);
-    assert_ok(parallel && importance_prepare(calibration, &slab, 1, WEIGHT_Q4, parallel, 1, &error), &error);
+    assert_ok(parallel && importance_prepare(calibration, &slab, 1, types, parallel, 1, &error), &error);
     for (slab_part part = 0; part < SLAB_MATRICES; part++) {
         matrix_slot slot = {.piece = &slab,
                             .index = part,
-                            .type = desc->rotated && part == SLAB_UP ? WEIGHT_Q3 : WEIGHT_Q4,
+                            .type = types[part],
                             .columns = part == SLAB_DOWN ? desc->experts.width : desc->hidden};
         for (uint32_t row = 0; row < (part == SLAB_DOWN ? 1 : desc->experts.width); row++)
             quantize_row(calibration, desc, &slot, row);

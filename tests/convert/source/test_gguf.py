@@ -200,6 +200,16 @@ def test_floats_among_quantized_experts_become_q8(sluice, tmp_path):
     assert Container(converted(sluice, write(tmp_path / "m.gguf", *parts))).slab_types == ["q4g32", "q4g32", "q8"]
 
 
+def test_calibration_improves_an_up_matrix_beside_a_gate_that_is_carried_over(sluice, tmp_path):
+    parts = gguf_files.moe(tmp_path, lambda name: "Q5_0" if "up_exps" in name else "Q4_0", hidden=32, width=32)
+    source, plain, better = write(tmp_path / "m.gguf", *parts), tmp_path / "plain.slab", tmp_path / "better.slab"
+    sluice("convert", source, "-o", plain)
+    sluice("calibrate", plain, "--ids", models.id_list(range(40)), "-o", tmp_path / "c")
+    sluice("convert", source, "-o", better, "--calibration", tmp_path / "c")
+    pairs = zip(Container(plain).expert(0, 0), Container(better).expert(0, 0), strict=True)
+    assert [np.array_equal(*pair) for pair in pairs] == [True, False, True]
+
+
 # ---- Text ----
 
 
