@@ -24,16 +24,16 @@ typedef struct {
 } gguf_vocabulary;
 
 /* The caller frees the tokens, after a failure too. */
-bool gguf_vocabulary_load(const gguf_model *model, gguf_vocabulary *vocabulary, sluice_error *error);
+bool gguf_vocabulary_load(const gguf_model *model, gguf_vocabulary *self, sluice_error *error);
 
 /* The id in tokenizer.ggml.ROLE_token_id, or -1 if that names no token. */
-int32_t gguf_special_id(const gguf_vocabulary *vocabulary, const char *role);
+int32_t gguf_special_id(const gguf_vocabulary *self, const char *role);
 /* That of the token that starts every prompt, or -1. */
-int32_t gguf_start_id(const gguf_vocabulary *vocabulary);
+int32_t gguf_start_id(const gguf_vocabulary *self);
 /* NULL if memory runs out. */
-json_t *gguf_token_text(const gguf_vocabulary *vocabulary, int32_t id);
+json_t *gguf_token_text(const gguf_vocabulary *self, int32_t id);
 /* The value of tokenizer.ggml.KEY. */
-const char *gguf_tokenizer_text(const gguf_vocabulary *vocabulary, const char *key, const char *fallback);
-bool gguf_tokenizer_flag(const gguf_vocabulary *vocabulary, const char *key, bool fallback);
+const char *gguf_tokenizer_text(const gguf_vocabulary *self, const char *key, const char *fallback);
+bool gguf_tokenizer_flag(const gguf_vocabulary *self, const char *key, bool fallback);
 
 #endif
