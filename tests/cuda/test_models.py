@@ -75,15 +75,15 @@ def test_experts_whose_down_has_another_type(gpu):
     check_against_cpu(gpu, model, 0.03, *tight(gpu, model))
 
 
-@pytest.mark.parametrize(("family", "rotation"), [("qwen3_moe", "off"), ("deepseek_v3", "on")])
-def test_with_and_without_rotation(gpu, family, rotation):
-    model = models.container(gpu, family, *models.Q4, "--rotation", rotation)
-    assert gpu.json("inspect", model)["description"].get("rotated", False) == (rotation == "on")
-    check_against_cpu(gpu, model, 0.03)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_without_the_rotation_that_other_models_here_have(gpu, family):
+    usual, plain = (models.container(gpu, family, *models.Q4, *more) for more in ((), ("--rotation", "off")))
+    assert [gpu.json("inspect", one)["description"].get("rotated", False) for one in (usual, plain)] == [True, False]
+    check_against_cpu(gpu, plain, 0.03)
 
 
 def test_a_second_card_rotates_too(gpu):
-    model = models.container(gpu, "qwen3_moe", *models.Q4, "--rotation", "on")
+    model = models.container(gpu, "qwen3_moe", *models.Q4)
     gpu("bench", model, *BENCH, "--gpu", "0,1", env={"STANDIN_DEVICES": "1G,1G"})  # each must pass its check
 
 
