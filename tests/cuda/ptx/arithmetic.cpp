@@ -285,6 +285,7 @@ template <class OPERATION> definition on_pairs_of_halves() {
 
 void define_conversions(instruction_set &set) {
     define_integer_conversions<uint8_t, int8_t, uint16_t, int16_t, uint32_t, int32_t, uint64_t, int64_t>(set);
+    define_casts<int32_t, int8_t>(set, "cvt");
     define_casts<float, double>(set, "cvt");
     define_casts<double, float>(set, "cvt.rn");
     set["cvt.f32.f16"] = each([](uint16_t a) { return f16_to_f32(a); });
