@@ -229,12 +229,17 @@ void store_tiers(const store *experts, uint8_t *tiers) {
     os_mutex_unlock(experts->lock);
 }
 
+/* A guess that has been read is not checked until it is asked for, but it needs the drive no more. */
+static bool needs_no_read(const slab_entry *slab) {
+    return tier_of(slab) != SLUICE_TIER_DISK || slab->landed == SLAB_WHOLE;
+}
+
 bool store_in_memory(const store *experts, uint32_t layer, bool *in_memory) {
     os_mutex_lock(experts->lock);
     bool is_short = policy_capacity(experts->cache) < experts->host_slabs;
     const slab_entry *slabs = experts->slabs + (size_t)layer * experts->shape.experts;
     for (uint32_t expert = 0; is_short && expert < experts->shape.experts; expert++)
-        in_memory[expert] = tier_of(&slabs[expert]) != SLUICE_TIER_DISK;
+        in_memory[expert] = needs_no_read(&slabs[expert]);
     os_mutex_unlock(experts->lock);
     return is_short;
 }

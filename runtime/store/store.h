@@ -97,7 +97,7 @@ size_t store_request(store *experts, uint32_t layer, const expert_demand *demand
 size_t store_request_in_place_of(store *experts, uint32_t layer, const expert_demand *demands, size_t count,
                                  const expert_demand *own, size_t own_count, pass_shape shape);
 
-/* Says for each of the layer's experts whether it is ready in RAM or VRAM. Returns false instead while there
+/* Says for each of the layer's experts whether all of it is in RAM or VRAM. Returns false instead while there
  * is room for every expert, so that none is read twice. */
 bool store_in_memory(const store *experts, uint32_t layer, bool *in_memory);
 

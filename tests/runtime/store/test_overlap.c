@@ -13,10 +13,12 @@ typedef enum { IN_ORDER, LAST_FIRST, AT_RANDOM, ORDERS } read_order;
 
 static struct test_drive {
     os_request waiting[MAX_READS];
-    size_t count;
+    size_t count, most_waiting;
     read_order order;
     random_state chance;
     bool uses_threads;
+    bool is_quick; /* a poll finishes a read too */
+    bool is_huge;  /* as if each slab were large enough for every copy to read a share */
 
     unsigned ended;
     unsigned bad_read;    /* counted from 1 as they end; 0 for none */
@@ -46,6 +48,16 @@ WRAPPER(double, copies_speed, const copy_set *copies) {
     return 1e9;
 }
 
+WRAPPER(void, copies_divide, const copy_set *copies, uint64_t size, uint64_t shares[MAX_COPIES]) {
+    __real_copies_divide(copies, size, shares);
+    for (unsigned i = 0; drive.is_huge && i < copies->count; i++)
+        shares[i] = size * (i + 1) / copies->count - size * i / copies->count;
+}
+
+WRAPPER(size_t, os_queue_pending, const os_queue *queue) {
+    return is_caller ? drive.count : __real_os_queue_pending(queue);
+}
+
 WRAPPER(os_queue *, os_queue_open, os_queue_kind kind, size_t depth, sluice_error *error) {
     drive.count = 0;
     return __real_os_queue_open(drive.uses_threads ? OS_QUEUE_THREADS : kind, depth, error);
@@ -56,6 +68,7 @@ WRAPPER(void, os_queue_submit, os_queue *queue, const os_request *requests, size
     for (const os_request *request = requests; request < requests + count; request++) {
         assert_true(drive.count < MAX_READS);
         drive.waiting[drive.count++] = *request;
+        drive.most_waiting = max_u64(drive.most_waiting, drive.count);
         drive.largest = max_u64(drive.largest, request->size);
         memset(request->data, 0xff, request->size);
     }
@@ -76,7 +89,7 @@ static void scramble(const os_request *request) {
 }
 
 WRAPPER(size_t, os_queue_reap, os_queue *queue, os_completion *done, size_t capacity, uint64_t timeout_ns) {
-    if (!is_caller || !timeout_ns)
+    if (!is_caller || !(timeout_ns || (drive.is_quick && drive.count)))
         return __real_os_queue_reap(queue, done, capacity, timeout_ns);
     assert_true(drive.count > 0); /* or the store would sleep for good */
     os_request request = next_read();
@@ -167,6 +180,31 @@ static void pieces_may_end_in_any_order_on_either_queue(void **state) {
     }
 }
 
+static void reads_past_the_depth_of_the_queue_wait_their_turn(void **state) {
+    (void)state;
+    static const char *const names[] = {"a", "b", "c", "d", "e", "f", "g"};
+    enum { COPIES = COUNT_OF(names) };
+    static model_desc desc;
+    small_description(&desc, 1, RIG_EXPERTS, RIG_TOP_K);
+    container_spec spec = small_spec(&desc);
+    const char *paths[COPIES];
+    for (size_t i = 0; i < COPIES; i++)
+        write_random_container(paths[i] = scratch_path(names[i]), &spec, 1);
+    drive.is_huge = true;
+    for (drive.order = 0; drive.order < ORDERS; drive.order++) {
+        store_rig rig;
+        rig_open(&rig, paths[0], RIG_EXPERTS,
+                 (store_options){.io = SLUICE_IO_BUFFERED, .mirrors = paths + 1, .mirror_count = COPIES - 1});
+        rig.is_eager = true;
+        drive.ended = drive.most_waiting = 0;
+        assert_ok(rig_decode(&rig, 0, 0, RIG_EXPERTS), &rig.error);
+        assert_true(drive.ended > MAX_READS);
+        assert_in_range(drive.most_waiting, MAX_READS - COPIES + 1, MAX_READS);
+        assert_int_equal(rig_stats(&rig).bytes_read, RIG_EXPERTS * rig.slab_bytes);
+        rig_close(&rig);
+    }
+}
+
 /* Calls `attempt` with each of a slab's reads going wrong in each way. */
 static void for_every_bad_read(bool has_mirror, void (*attempt)(store_rig *rig)) {
     drive.order = AT_RANDOM;
@@ -224,6 +262,67 @@ static void a_refused_piece_is_read_through_the_page_cache(void **state) {
         assert_int_equal(rig_stats(&rig).io, SLUICE_IO_BUFFERED);
         rig_close(&rig);
     }
+}
+
+/* ---- Guesses ---- */
+
+/* Decodes expert 0, and then guesses expert 1 with idle time for so many bytes. */
+static void guess_after_a_request(store_rig *rig, uint64_t bytes, bool is_read_in_time) {
+    assert_ok(rig_decode(rig, 0, 0, 1), &rig->error);
+    rig->experts->prefetch.allowance = bytes;
+    drive.is_quick = is_read_in_time;
+    rig_guess(rig, 0, 1, 1);
+    drive.is_quick = false;
+    assert_int_equal(drive.count, !is_read_in_time);
+    assert_int_equal(rig_stats(rig).bytes_read, rig->slab_bytes + (is_read_in_time ? bytes : 0));
+}
+
+static void a_guess_is_in_memory_once_all_of_it_is_read(void **state) {
+    (void)state;
+    for (int trial = 0; trial < 4; trial++) {
+        bool is_whole = trial % 2, is_read_in_time = trial / 2, in_memory[3];
+        store_rig rig;
+        open_wide(&rig, false);
+        guess_after_a_request(&rig, rig.slab_bytes - (is_whole ? 0 : READ_GRAIN), is_read_in_time);
+        assert_true(store_in_memory(rig.experts, 0, in_memory));
+        assert_true(in_memory[0] && !in_memory[2]);
+        assert_int_equal(in_memory[1], is_whole && is_read_in_time);
+        assert_ok(rig_decode(&rig, 0, 1, 1), &rig.error);
+        assert_int_equal(rig_stats(&rig).bytes_read, 2 * rig.slab_bytes);
+        rig_close(&rig);
+    }
+}
+
+/* The larger guess holds the whole front, which is computed on before the damage shows. */
+static void a_partly_read_guess_with_a_bad_start_is_finished_and_read_again(void **state) {
+    (void)state;
+    for (int trial = 0; trial < 4; trial++) {
+        bool has_front = trial % 2, has_mirror = trial / 2;
+        store_rig rig;
+        open_wide(&rig, has_mirror);
+        uint64_t bytes = has_front ? round_up(rig.experts->front_bytes, READ_GRAIN) : READ_GRAIN;
+        guess_after_a_request(&rig, bytes, true);
+        scramble(&(os_request){.data = lane_of(rig.experts, LANE_CALLER)->transfers[0].slot, .size = KIB});
+        rig_request(&rig, 0, 1, 1, DECODE(1));
+        assert_true(drive.count > !has_front);
+        assert_ok(rig_collect(&rig, 0, 1, 1), &rig.error);
+        assert_int_equal(rig_stats(&rig).prefetches_used, 1);
+        assert_int_equal(rig_stats(&rig).bytes_read, 3 * rig.slab_bytes);
+        assert_int_equal(rig_notes(&rig, "\n"), has_mirror);
+        rig_close(&rig);
+    }
+}
+
+static void a_partly_read_guess_whose_start_is_damaged_on_disk_fails(void **state) {
+    (void)state;
+    store_rig rig;
+    rig_damage(wide.path, 0, 1);
+    open_wide(&rig, false);
+    guess_after_a_request(&rig, READ_GRAIN, true);
+    assert_fails(rig_decode(&rig, 0, 1, 1), &rig.error, SLUICE_E_DAMAGED, "wide.slab");
+    assert_int_equal(rig_tier(&rig, 0, 1), SLUICE_TIER_DISK);
+    rig_close(&rig);
+    rig_damage(wide.path, 0, 1); /* which flips the bit back */
 }
 
 /* ---- Whole models ---- */
@@ -307,9 +406,13 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         drive_test(only_the_last_piece_is_left_to_hash_and_only_the_back_to_compute),
         drive_test(pieces_may_end_in_any_order_on_either_queue),
+        drive_test(reads_past_the_depth_of_the_queue_wait_their_turn),
         drive_test(a_bad_piece_fails_the_request_and_leaves_nothing_cached),
         drive_test(after_a_bad_piece_a_mirror_delivers_the_whole_slab_again),
         drive_test(a_refused_piece_is_read_through_the_page_cache),
+        drive_test(a_guess_is_in_memory_once_all_of_it_is_read),
+        drive_test(a_partly_read_guess_with_a_bad_start_is_finished_and_read_again),
+        drive_test(a_partly_read_guess_whose_start_is_damaged_on_disk_fails),
         drive_test(logits_are_exact_whichever_piece_was_bad),
         drive_test(every_type_survives_random_bytes_and_they_reach_no_logits),
     };
