@@ -34,15 +34,19 @@ static uint64_t stored_checksum(const char *place) {
 
 /* ---- A file or a pipe ---- */
 
+static uint64_t pipe_limit(const model_desc *desc) {
+    calibration_facts widest = {0};
+    calibration_lay_out(&widest.layout, desc, MAX_CALIBRATION_BLOCK);
+    return max_u64(calibration_head_bytes(&widest), MAX_PIPED_BYTES);
+}
+
 static bool open_source(calibration_reader *self, const model_desc *desc, sluice_error *error) {
     if (os_path_kind(self->path) == OS_REGULAR) {
         self->file = os_open(self->path, OS_READ, error);
         self->size = self->file ? os_file_size(self->file) : 0;
         return self->file != NULL;
     }
-    calibration_lay_out(&self->facts.layout, desc, MAX_CALIBRATION_BLOCK);
-    uint64_t limit = max_u64(calibration_head_bytes(&self->facts), MAX_PIPED_BYTES);
-    bool ok = file_read_all(self->path, limit, &self->piped, error);
+    bool ok = file_read_all(self->path, pipe_limit(desc), &self->piped, error);
     self->size = self->piped.size;
     return ok;
 }
@@ -134,6 +138,19 @@ static bool load(calibration_reader *self, const model_desc *desc, sluice_error 
     return open_source(self, desc, error) && read_header(self, &header, error) &&
            (accept_header(self, &header, desc, error) || refuse_unless_damaged(self, error)) &&
            read_head(self, error);
+}
+
+uint64_t calibration_open_bytes(const char *path, const model_desc *desc) {
+    os_kind kind = os_path_kind(path);
+    if (kind != OS_REGULAR)
+        return kind == OS_SPECIAL || strcmp(path, "-") == 0 ? pipe_limit(desc) : 0;
+    calibration_reader peek = {.path = (char *)path};
+    calibration_header header;
+    sluice_error ignored;
+    bool ok = open_source(&peek, desc, &ignored) && read_header(&peek, &header, &ignored) &&
+              accept_header(&peek, &header, desc, &ignored);
+    os_close(peek.file);
+    return ok ? calibration_head_bytes(&peek.facts) : 0;
 }
 
 calibration_reader *calibration_open(const char *path, const model_desc *desc, sluice_error *error) {

@@ -7,6 +7,10 @@
 
 typedef struct calibration_reader calibration_reader;
 
+/* The most that calibration_open would hold in memory, found without reading a pipe or more than a file's
+ * header. It is 0 for what that refuses unread. */
+uint64_t calibration_open_bytes(const char *path, const model_desc *desc);
+
 /* Checks all but the samples, and that the file was made for a model of this shape. `desc` must outlive the
  * result. Errors name the file. */
 calibration_reader *calibration_open(const char *path, const model_desc *desc, sluice_error *error);

@@ -30,7 +30,8 @@ struct calibration_writer {
 
 static bool fail_overflow(const calibration_writer *self, sluice_error *error) {
     return fail(error, SLUICE_E_DAMAGED,
-                "%s: the model's activations overflowed; try --kv f32, or convert with a wider type",
+                "%s: the model's activations overflowed; convert with wider types, or run `sluice calibrate` "
+                "with --kv f32",
                 self->draft.path);
 }
 
@@ -68,7 +69,7 @@ static bool check_space(const char *path, uint64_t needed, sluice_error *error) 
     return ok && (needed <= available ||
                   fail(error, SLUICE_E_IO,
                        "%s needs %s, but its drive has only %s free; make room, choose another drive, or "
-                       "lower --tokens",
+                       "calibrate on fewer tokens",
                        path, size_format(needed).text, size_format(available).text));
 }
 

@@ -29,6 +29,7 @@ struct sluice_converter {
     sluice_calibration_forecast forecast; /* no tokens, unless the last conversion was to calibrate */
 
     struct conversion_survey *survey; /* if not NULL, a conversion only fills this in */
+    uint64_t surveyed_source;         /* if not 0, the source must still have this fingerprint */
 };
 
 /* How many cores compute. */

@@ -48,15 +48,19 @@ static bool is_wanted(const staged *self) {
            (settings->calibrate == SLUICE_AUTO ? is_default : settings->calibrate == SLUICE_ON);
 }
 
-/* NULL if there is none. */
-static const char *obstacle_of(const staged *self) {
+static bool any_weights_gain(const staged *self) {
     bool gains = false;
     for (weight_type type = 0; type < WEIGHT_TYPES; type++)
         gains |= self->target.weights[type] && type_heeds_costs(type);
+    return gains;
+}
+
+/* NULL if there is none. */
+static const char *obstacle_of(const staged *self) {
     if (self->settings->calibrate == SLUICE_AUTO && !self->target.report.expert_bytes)
         return "the model has no routed experts";
-    if (!gains)
-        return "no weights are rounded to fewer than 8 bits";
+    if (!any_weights_gain(self))
+        return "no weights are rounded to q6, q4, q3, q2t or q2, the types that gain from it";
     return self->target.has_tokenizer ? NULL : "the source has no tokenizer to read a text with";
 }
 
@@ -65,6 +69,8 @@ static const char *obstacle_of(const staged *self) {
 /* Narrow experts would spoil the activations that are to be measured, so the draft has the default ones. */
 static sluice_converter draft_settings(const staged *self) {
     sluice_converter settings = *self->settings;
+    settings.calibrate = SLUICE_OFF;
+    settings.surveyed_source = self->target.source;
     settings.options.force = true;
     settings.options.check_text = NULL;
     if (has_narrow_experts(self))
@@ -90,6 +96,11 @@ static bool survey_draft(staged *self, sluice_error *error) {
     return ok;
 }
 
+static void see_what_is_done(staged *self) {
+    self->has_draft = os_path_kind(self->folder.draft) == OS_REGULAR;
+    self->has_calibration = os_path_kind(self->folder.calibration) == OS_REGULAR;
+}
+
 static bool find_earlier_work(staged *self, sluice_error *error) {
     uint64_t key = self->draft.identity;
     if (!self->output)
@@ -97,8 +108,7 @@ static bool find_earlier_work(staged *self, sluice_error *error) {
     if (!work_folder_name(&self->folder, self->output, key,
                           hash_seeded(self->settings->text, self->settings->text_size, key), error))
         return false;
-    self->has_draft = os_path_kind(self->folder.draft) == OS_REGULAR;
-    self->has_calibration = os_path_kind(self->folder.calibration) == OS_REGULAR;
+    see_what_is_done(self);
     return true;
 }
 
@@ -109,15 +119,20 @@ static uint64_t peak_disk_bytes(const staged *self) {
 }
 
 static bool check_space(const staged *self, sluice_error *error) {
-    uint64_t available;
+    uint64_t inside, beside, output_bytes = self->target.report.output_bytes;
     if (!self->output || self->has_calibration)
         return true;
-    return work_folder_space(&self->folder, &available, error) &&
-           (peak_disk_bytes(self) <= available ||
-            fail(error, SLUICE_E_IO,
-                 "%s needs %s for a draft and its calibration, but its drive has only %s free; make room, "
-                 "choose another drive, or add --no-calibrate",
-                 self->output, size_format(peak_disk_bytes(self)).text, size_format(available).text));
+    if (!work_folder_space(&self->folder, &inside, &beside, error))
+        return false;
+    if (peak_disk_bytes(self) > inside)
+        return fail(error, SLUICE_E_IO,
+                    "%s needs %s for a draft and its calibration, but its drive has only %s free; make room, "
+                    "choose another drive, or add --no-calibrate",
+                    self->folder.path, size_format(peak_disk_bytes(self)).text, size_format(inside).text);
+    return output_bytes <= beside ||
+           fail(error, SLUICE_E_IO,
+                "%s needs %s, but its drive has only %s free; make room, or choose another drive",
+                self->output, size_format(output_bytes).text, size_format(beside).text);
 }
 
 static bool check_last_stage_memory(const staged *self, sluice_error *error) {
@@ -129,6 +144,21 @@ static bool check_last_stage_memory(const staged *self, sluice_error *error) {
 typedef struct {
     double draft, calibration, container;
 } stage_seconds;
+
+static void note_if_experts_gain_nothing(const staged *self) {
+    if (!self->target.report.expert_bytes)
+        return;
+    const weight_type *types = container_slab_layout(self->target.model)->types;
+    bool gains = false;
+    for (slab_part part = 0; part < SLAB_MATRICES; part++)
+        gains |= type_heeds_costs(types[part]);
+    if (self->target.experts_carried_over)
+        note(&self->monitor,
+             "the experts are carried over as they are, so only the trunk gains from calibration");
+    else if (!gains)
+        note(&self->monitor, "calibration does not apply to %s experts, so only the trunk gains from it",
+             weight_type_name(types[SLAB_GATE]));
+}
 
 static void announce(const staged *self, stage_seconds times) {
     const sluice_calibration_forecast *forecast = &self->settings->forecast;
@@ -148,9 +178,7 @@ static void announce(const staged *self, stage_seconds times) {
              "the source's %s will be downloaded twice, which adds to that time; to avoid it, download the "
              "checkpoint and convert its folder",
              size_format(self->target.report.source_bytes).text);
-    if (self->target.experts_carried_over)
-        note(&self->monitor,
-             "the experts are carried over as they are, so only the trunk gains from calibration");
+    note_if_experts_gain_nothing(self);
 }
 
 /* `times` has that of the calibration already. */
@@ -211,6 +239,7 @@ static bool make_calibration(staged *self, sluice_error *error) {
 /* `calibration` may be NULL. */
 static bool make_container(staged *self, const char *calibration, sluice_error *error) {
     sluice_converter settings = *self->settings;
+    settings.surveyed_source = self->target.source;
     settings.options.calibration = calibration;
     settings.options.check_text = NULL; /* the survey has */
     return convert_source(&settings, self->source, self->output, &self->monitor, &self->target.report, error);
@@ -220,6 +249,7 @@ static bool run_stages(staged *self, sluice_error *error) {
     work_folder *folder = &self->folder;
     if (!work_folder_open(folder, &self->monitor, error))
         return false;
+    see_what_is_done(self); /* another conversion may have held the folder until now */
     if (make_calibration(self, error) && os_remove(folder->draft, error) &&
         make_container(self, folder->calibration, error)) {
         work_folder_clear(folder, NULL);
@@ -238,10 +268,17 @@ static bool convert_in_stages(staged *self, sluice_error *error) {
     if (!obstacle)
         return plan(self, error) && (self->settings->options.dry_run || run_stages(self, error));
     if (self->settings->calibrate == SLUICE_ON)
-        return fail(error, SLUICE_E_ARGUMENT, "%s cannot be calibrated: %s; convert it in one pass",
-                    self->source, obstacle);
+        return fail(error, SLUICE_E_ARGUMENT, "%s cannot be calibrated: %s; %sconvert it in one pass",
+                    self->source, obstacle, any_weights_gain(self) ? "" : "try --trunk q6, or ");
     note(&self->monitor, "not calibrating, since %s", obstacle);
+    work_folder_mention(self->output, &self->monitor);
     return make_container(self, NULL, error);
+}
+
+static bool convert_in_one_pass(staged *self, sluice_error *error) {
+    const sluice_monitor *monitor = self->notes.user;
+    work_folder_mention(self->output, monitor);
+    return convert_source(self->settings, self->source, self->output, monitor, &self->target.report, error);
 }
 
 bool convert_calibrated(sluice_converter *settings, const char *source, const char *output_path,
@@ -250,9 +287,7 @@ bool convert_calibrated(sluice_converter *settings, const char *source, const ch
     self.monitor = relay_monitor(&self.notes);
     settings->forecast = (sluice_calibration_forecast){0};
     bool ok = parse_options(&self, error) &&
-              (is_wanted(&self)
-                   ? convert_in_stages(&self, error)
-                   : convert_source(settings, source, output_path, monitor, &self.target.report, error));
+              (is_wanted(&self) ? convert_in_stages(&self, error) : convert_in_one_pass(&self, error));
     if (report)
         *report = self.target.report;
     work_folder_close(&self.folder, monitor);

@@ -1,6 +1,8 @@
 /* sluice_convert: a checkpoint's weights, through its family's recipe, into the pipeline. */
 #include <stdlib.h>
 
+#include "base/size.h"
+#include "container/calibration_reader.h"
 #include "convert/carry.h"
 #include "convert/sections.h"
 #include "convert/source_types.h"
@@ -108,6 +110,20 @@ static const char *source_name(const origin *inputs) {
     return inputs->hub ? inputs->name : inputs->gguf ? "gguf" : "folder";
 }
 
+/* The job checks its memory only once the calibration is in it. */
+static bool check_calibration_fits(const job *work, sluice_error *error) {
+    const char *path = work->options.calibration;
+    uint64_t ram = work->settings->ram, room = saturating_sub(ram, os_resident_bytes());
+    uint64_t needed = ram ? calibration_open_bytes(path, work->spec.desc) : 0;
+    if (needed <= room)
+        return true;
+    bool is_file = os_path_kind(path) == OS_REGULAR;
+    return fail(error, SLUICE_E_MEMORY, "%s: %s %s of memory, but --ram leaves %s; raise --ram, or %s", path,
+                is_file ? "the calibration takes" : "a calibration from a pipe may take",
+                size_format(needed).text, size_format(room).text,
+                is_file ? "calibrate with a smaller --block" : "save it to a file");
+}
+
 static bool open_calibration(job *work, sluice_error *error) {
     const char *path = work->options.calibration;
     os_info input, target;
@@ -116,6 +132,8 @@ static bool open_calibration(job *work, sluice_error *error) {
     if (work->path && os_path_info(path, &input) && os_path_info(work->path, &target) &&
         os_same_file(&input, &target))
         return fail(error, SLUICE_E_ARGUMENT, "%s is an input; choose another name", work->path);
+    if (!check_calibration_fits(work, error))
+        return false;
     work->calibration = importance_open(path, work->spec.desc, error);
     if (work->calibration)
         work->spec.heat = importance_heat(work->calibration);

@@ -169,6 +169,14 @@ static void identify_source(job *self, const char *name) {
     utf8_make_printable(self->key.source_name);
 }
 
+/* Each stage opens the source anew, and a calibration suits only the weights that it was made from. */
+static bool check_as_surveyed(const job *self, sluice_error *error) {
+    uint64_t surveyed = self->settings->surveyed_source;
+    return !surveyed || surveyed == self->key.source ||
+           fail(error, SLUICE_E_DAMAGED, "%s changed while it was being converted; run the command again",
+                self->inputs->name);
+}
+
 /* The provenance is part of the plan's fingerprint, so another calibration starts the work over. */
 static json_t *describe_calibration(const calibration_facts *facts) {
     char checksum[17];
@@ -255,6 +263,7 @@ static uint64_t identity_of(const job *self) {
 static bool fill_survey(const job *self, const pipeline *plan, sluice_error *error) {
     conversion_survey *survey = self->settings->survey;
     count_weights(self, plan->writer, survey->weights);
+    survey->source = self->key.source;
     survey->identity = identity_of(self);
     survey->least_memory = os_resident_bytes() + working_bytes(self, plan, 1);
     survey->has_tokenizer = self->sections[SECTION_TOKENIZER].data != NULL;
@@ -331,7 +340,8 @@ static bool write_planned(job *self, pipeline *plan, sluice_error *error) {
 
 bool job_write(job *self, const char *source_name, weight_supplier supplier, sluice_error *error) {
     identify_source(self, source_name);
-    if (!self->sections[SECTION_PROVENANCE].data && !add_provenance(self, error))
+    if (!check_as_surveyed(self, error) ||
+        (!self->sections[SECTION_PROVENANCE].data && !add_provenance(self, error)))
         return false;
     for (size_t i = 0; i < SECTION_KINDS; i++)
         self->spec.sections[i] = (section_text){self->sections[i].data, self->sections[i].size};

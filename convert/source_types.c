@@ -174,6 +174,14 @@ static bool has_trellis_experts(const job *work) {
     return found;
 }
 
+/* Calibrating by default goes by --experts: it is decided before the source is opened. */
+static void note_if_uncalibrated(const job *work) {
+    if (!work->options.experts && has_trellis_experts(work) && !work->options.calibration &&
+        work->settings->calibrate == SLUICE_AUTO)
+        parallel_job_note(work->parallel, "experts that become q3 without --experts are not calibrated; "
+                                          "add --calibrate for a closer model of the same size");
+}
+
 void source_types_choose(job *work) {
     weight_type usual = work->spec.types.experts[0];
     work->spec.types.choose = choose_tensor_type;
@@ -187,4 +195,5 @@ void source_types_choose(job *work) {
     work->experts_carried_over = experts.carries_any && !experts.requantizes_any;
     warn(work, experts.costly, "--experts", work->options.experts);
     warn(work, survey_trunk(work, may_carry).costly, "--trunk", work->options.trunk);
+    note_if_uncalibrated(work);
 }

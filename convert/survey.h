@@ -9,6 +9,7 @@ typedef struct conversion_survey {
     sluice_convert_report report;
     container *model;               /* imagined, and without prediction layers; the caller closes it */
     uint64_t weights[WEIGHT_TYPES]; /* how many would be rounded to each type */
+    uint64_t source;                /* the fingerprint of its files */
     uint64_t identity;              /* changes with the source and with the types */
     uint64_t least_memory;          /* that converting takes, without a calibration */
     bool has_tokenizer, is_remote, experts_carried_over;

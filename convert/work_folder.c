@@ -6,6 +6,7 @@
 
 #include "base/buffer.h"
 #include "base/path.h"
+#include "base/size.h"
 
 #define DRAFT "draft-"
 #define CALIBRATION "calibration-"
@@ -28,7 +29,7 @@ typedef struct {
     const work_folder *folder;
     removal removes;
     uint64_t kept_bytes;
-    bool has_removed;
+    bool has_removed, has_seen_any;
 } sweep;
 
 static bool is_named(const char *name, const char *kind) {
@@ -38,6 +39,7 @@ static bool is_named(const char *name, const char *kind) {
 /* A partial file and a journal begin with the name of what they belong to. */
 static bool visit(void *context, const char *name, sluice_error *error) {
     sweep *self = context;
+    self->has_seen_any = true;
     if (!is_named(name, DRAFT) && !is_named(name, CALIBRATION))
         return true;
     char *path = path_join(self->folder->path, name);
@@ -67,22 +69,45 @@ static bool run_sweep(sweep *self, sluice_error *error) {
 
 /* ---- The folder ---- */
 
-bool work_folder_space(const work_folder *self, uint64_t *bytes, sluice_error *error) {
+bool work_folder_space(const work_folder *self, uint64_t *inside, uint64_t *beside, sluice_error *error) {
     sweep held = {.folder = self, .removes = REMOVE_NONE};
     char *parent = path_folder(self->path);
-    bool ok =
-        (parent || fail_memory(error)) && run_sweep(&held, error) && os_free_space(parent, bytes, error);
-    free(parent);
+    os_info own, outer;
+    bool exists = os_path_info(self->path, &own);
+    bool ok = (parent || fail_memory(error)) && run_sweep(&held, error) &&
+              os_free_space(parent, beside, error) &&
+              os_free_space(exists ? self->path : parent, inside, error);
     if (ok)
-        *bytes += held.kept_bytes;
+        *inside += held.kept_bytes;
+    if (ok && exists && os_path_info(parent, &outer) && outer.device == own.device)
+        *beside += held.kept_bytes;
+    free(parent);
     return ok;
+}
+
+void work_folder_mention(const char *output, const sluice_monitor *monitor) {
+    work_folder folder = {0};
+    sweep held = {.folder = &folder, .removes = REMOVE_NONE};
+    if (output && work_folder_name(&folder, output, 0, 0, NULL) && run_sweep(&held, NULL) && held.kept_bytes)
+        note(monitor,
+             "%s holds %s from an unfinished calibrated conversion; delete it unless you will resume that",
+             folder.path, size_format(held.kept_bytes).text);
+    work_folder_close(&folder, NULL);
+}
+
+/* The last holder removes the file, and a lock on a removed file keeps no one out. */
+static bool check_still_named(const os_file *lock, sluice_error *error) {
+    os_info named;
+    return (os_path_info(os_file_path(lock), &named) && os_same_file(&named, os_info_at_open(lock))) ||
+           fail(error, SLUICE_E_LIMIT, "another process has just been working on %s; try again",
+                os_file_path(lock));
 }
 
 bool work_folder_open(work_folder *self, const sluice_monitor *monitor, sluice_error *error) {
     if (!os_make_folders(self->path, error))
         return false;
     os_file *lock = os_open(self->lock_path, OS_CREATE_OR_KEEP, error);
-    if (!lock || !os_lock_file(lock, false, error)) {
+    if (!lock || !os_lock_file(lock, false, error) || !check_still_named(lock, error)) {
         os_close(lock);
         return false;
     }
@@ -103,10 +128,12 @@ bool work_folder_clear(const work_folder *self, sluice_error *error) {
 /* Errors are ignored here, so that the user sees the one that stopped the conversion. */
 static void tidy_up(work_folder *self, const sluice_monitor *monitor) {
     sweep left = {.folder = self, .removes = REMOVE_NONE};
-    run_sweep(&left, NULL);
-    os_close(self->lock);
     os_remove(self->lock_path, NULL);
-    if (!os_remove(self->path, NULL) && left.kept_bytes)
+    os_close(self->lock);
+    /* If the folder is a link, removing it would succeed whatever it holds. */
+    if (run_sweep(&left, NULL) && !left.has_seen_any)
+        os_remove(self->path, NULL);
+    if (left.kept_bytes)
         note(monitor, "the work so far is kept in %s; the same command carries on, or delete it to give up",
              self->path);
 }

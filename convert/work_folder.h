@@ -14,8 +14,12 @@ typedef struct {
 /* Touches nothing on disk. */
 bool work_folder_name(work_folder *self, const char *output, uint64_t draft_key, uint64_t calibration_key,
                       sluice_error *error);
-/* The space on its drive, counting what earlier attempts hold there as free. */
-bool work_folder_space(const work_folder *self, uint64_t *bytes, sluice_error *error);
+/* The space inside it and beside it, which differ if it is a link to another drive. What earlier attempts
+ * hold counts as free. */
+bool work_folder_space(const work_folder *self, uint64_t *inside, uint64_t *beside, sluice_error *error);
+/* For a conversion in one pass: says so if an earlier one has left work beside `output`, which may be NULL.
+ */
+void work_folder_mention(const char *output, const sluice_monitor *monitor);
 
 /* Makes the folder, locks it against a second conversion, and removes what is stale. */
 bool work_folder_open(work_folder *self, const sluice_monitor *monitor, sluice_error *error);

@@ -15,8 +15,9 @@ static const cli_option options[] = {
      "prediction layers are only "
      "stored"},
     {CLI_FIELD(settings, calibrate), "--calibrate",
-     "make a closer container of the same size, by running a text through a draft first (default: for q3 and "
-     "q2.5)"},
+     "make a closer container of the same size, by running a text through a draft first (default: with "
+     "--experts "
+     "q3 or q2.5)"},
     {CLI_FIELD(settings, no_calibrate), "--no-calibrate", "convert in one pass, whatever the types"},
     {CLI_FIELD(settings, text_path), "--calibration-text FILE",
      "calibrate on this, in place of the varied text that ships with Sluice"},

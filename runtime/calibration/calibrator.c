@@ -1,4 +1,5 @@
 /* The middle stage of a conversion that calibrates by itself. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -131,12 +132,20 @@ static bool check_memory(const sluice_converter *settings, const container *draf
         options.ram ? "Raise --ram" : "Close other programs");
 }
 
+static bool check_length(const calibration_facts *facts, sluice_error *error) {
+    return facts->tokens <= MAX_CALIBRATION_TOKENS ||
+           fail(error, SLUICE_E_LIMIT,
+                "by its size the calibration text has some %" PRIu64
+                " tokens, past the limit of %d; give a shorter one",
+                facts->tokens, MAX_CALIBRATION_TOKENS);
+}
+
 static bool plan(const sluice_converter *settings, const container *draft, const calibration_facts *facts,
                  double *seconds, sluice_error *error) {
     if (!settings->text_size)
         return fail(error, SLUICE_E_ARGUMENT,
                     "the text is empty; calibration needs some thousands of tokens");
-    return predict_seconds(settings, draft, facts, seconds, error) &&
+    return predict_seconds(settings, draft, facts, seconds, error) && check_length(facts, error) &&
            check_memory(settings, draft, facts, error);
 }
 
@@ -174,6 +183,12 @@ static bool run(const sluice_converter *settings, const char *draft, const char 
     int32_t *ids = NULL;
     sluice_calibration_request request = {.output = output};
     bool ok = tokenize(settings, draft, &ids, &request, error);
+    /* The plan could only guess the count, and a refusal now would waste the draft. */
+    if (ok && request.count > MAX_CALIBRATION_TOKENS) {
+        note(monitor, "calibrating on the first %d of the text's %zu tokens", MAX_CALIBRATION_TOKENS,
+             request.count);
+        request.count = MAX_CALIBRATION_TOKENS;
+    }
     sluice_options options = options_of(settings);
     options.monitor = *monitor;
     ok = ok && sluice_calibrate(draft, &request, &options, monitor, NULL, error);

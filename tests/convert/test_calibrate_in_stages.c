@@ -4,21 +4,32 @@
 #include "base/text_file.h"
 #include "sluice.h"
 
-static const char CHECKPOINT[] = "tests/fixtures/models/qwen3_moe";
+#define CHECKPOINT "tests/fixtures/models/qwen3_moe"
 static const char TEXT[] = "The gates are opened at dawn.", OTHER_TEXT[] = "And they are shut at dusk.";
 static sluice_error error;
-static uint64_t free_space = UINT64_MAX;
+static uint64_t free_space = UINT64_MAX, free_space_inside; /* the latter, if not 0, is the work folder's */
 
 bool __real_os_free_space(const char *folder, uint64_t *bytes, sluice_error *problem);
 bool __wrap_os_free_space(const char *folder, uint64_t *bytes, sluice_error *problem);
 bool __wrap_os_free_space(const char *folder, uint64_t *bytes, sluice_error *problem) {
     bool ok = __real_os_free_space(folder, bytes, problem);
-    *bytes = min_u64(*bytes, free_space);
+    *bytes = min_u64(*bytes, free_space_inside && strstr(folder, ".work") ? free_space_inside : free_space);
     return ok;
 }
 
+/* What another conversion removes as it ends, just before this one has the lock. */
+static const char *vanishing;
+
+WRAPPER(bool, os_lock_file, os_file *file, bool wait, sluice_error *problem) {
+    if (vanishing)
+        assert_ok(os_remove(vanishing, problem), problem);
+    vanishing = NULL;
+    return __real_os_lock_file(file, wait, problem);
+}
+
 typedef struct {
-    const char *text, *experts, *stop_in;
+    const char *source, *text, *experts, *stop_in;
+    const char *touched; /* a file whose time changes during the calibration */
     bool drafted, calibrated, discarded;
     uint64_t disk_bytes;
     sluice_convert_report report;
@@ -28,6 +39,8 @@ static bool watch(void *context, const char *stage, uint64_t done, uint64_t tota
     attempt *self = context;
     self->drafted |= strcmp(stage, "drafting") == 0;
     self->calibrated |= strcmp(stage, "calibrating") == 0;
+    if (self->touched && self->calibrated)
+        assert_ok(os_set_modified(self->touched, 0, &error), &error);
     return !self->stop_in || strcmp(stage, self->stop_in) != 0 || done < total / 2;
 }
 
@@ -42,8 +55,9 @@ static bool convert(const char *name, attempt *self) {
     sluice_converter *converter = sluice_converter_new(&options, &error);
     assert_ok(converter, &error);
     sluice_converter_set_calibration(converter, SLUICE_ON, text, strlen(text));
-    bool ok = sluice_converter_convert(converter, CHECKPOINT, scratch_path(name),
-                                       &(sluice_monitor){hear, watch, self}, &self->report, &error);
+    bool ok =
+        sluice_converter_convert(converter, self->source ? self->source : CHECKPOINT, scratch_path(name),
+                                 &(sluice_monitor){hear, watch, self}, &self->report, &error);
     if (ok)
         self->disk_bytes = sluice_converter_forecast(converter)->disk_bytes;
     sluice_converter_free(converter);
@@ -150,6 +164,59 @@ static void the_space_of_all_stages_is_checked_first(void **state) {
     free_space = UINT64_MAX;
 }
 
+static void a_work_folder_on_another_drive_has_its_own_space(void **state) {
+    (void)state;
+    attempt whole = finish(), refused = {0};
+    assert_ok(os_make_folders(scratch_path("m.slab.work"), &error), &error);
+    free_space_inside = whole.disk_bytes - 1;
+    assert_fails(convert("m.slab", &refused), &error, SLUICE_E_IO, "m.slab.work needs");
+    free_space_inside++;
+    free_space = whole.report.output_bytes - 1;
+    assert_fails(convert("m.slab", &refused), &error, SLUICE_E_IO, "m.slab needs");
+    assert_false(refused.drafted);
+    free_space = UINT64_MAX;
+    free_space_inside = 0;
+}
+
+static void a_text_past_the_limit_is_refused_before_the_draft(void **state) {
+    (void)state;
+    char *text = calloc(49 * MIB + 1, 1);
+    assert_non_null(text);
+    attempt refused = {.text = memset(text, 'a', 49 * MIB), .stop_in = "drafting"};
+    assert_fails(convert("m.slab", &refused), &error, SLUICE_E_LIMIT, "past the limit of 16777216");
+    free(text);
+}
+
+static void only_what_is_there_under_the_lock_counts(void **state) {
+    (void)state;
+    stop_in("calibrating");
+    vanishing = work_file("draft");
+    assert_true(finish().drafted);
+
+    vanishing = scratch_path("m.slab.work/lock");
+    assert_fails(convert("m.slab", &(attempt){0}), &error, SLUICE_E_LIMIT, "another process");
+    finish();
+}
+
+static void a_source_that_changes_between_stages_is_refused(void **state) {
+    (void)state;
+    static const char *const names[][2] = {{CHECKPOINT "/config.json", "source/config.json"},
+                                           {CHECKPOINT "/tokenizer.json", "source/tokenizer.json"},
+                                           {CHECKPOINT "/model.safetensors", "source/model.safetensors"}};
+    assert_ok(os_make_folders(scratch_path("source"), &error), &error);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        byte_buffer bytes;
+        assert_ok(file_read_all(names[i][0], GIB, &bytes, &error) &&
+                      file_write_atomically(scratch_path(names[i][1]), bytes.data, bytes.size, &error),
+                  &error);
+        buffer_free(&bytes);
+    }
+    attempt changed = {.source = scratch_path("source"), .touched = scratch_path("source/model.safetensors")};
+    assert_fails(convert("changed.slab", &changed), &error, SLUICE_E_DAMAGED, "changed while");
+    assert_int_equal(os_path_kind(scratch_path("changed.slab")), OS_MISSING);
+    assert_int_equal(os_path_kind(scratch_path("changed.slab.work")), OS_MISSING);
+}
+
 static void a_second_conversion_and_a_strangers_file_are_left_alone(void **state) {
     (void)state;
     stop_in("calibrating");
@@ -171,6 +238,10 @@ int main(void) {
         cmocka_unit_test(only_work_that_suits_is_kept),
         cmocka_unit_test(damaged_work_is_not_met_twice),
         cmocka_unit_test(the_space_of_all_stages_is_checked_first),
+        cmocka_unit_test(a_work_folder_on_another_drive_has_its_own_space),
+        cmocka_unit_test(a_text_past_the_limit_is_refused_before_the_draft),
+        cmocka_unit_test(only_what_is_there_under_the_lock_counts),
+        cmocka_unit_test(a_source_that_changes_between_stages_is_refused),
         cmocka_unit_test(a_second_conversion_and_a_strangers_file_are_left_alone),
     };
     return cmocka_run_group_tests(tests, set_up, NULL);

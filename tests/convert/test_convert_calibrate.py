@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import models
+from support import gguf_files, models
 from support.calibration_reader import Calibration
 from support.caps import sanitized
 from support.checkpoints import random_moe, write_checkpoint
@@ -136,7 +136,10 @@ def test_without_a_tokenizer_the_default_gives_way_and_a_request_fails(sluice, t
     [
         ("--calibrate --no-calibrate", 2, "contradicts --calibrate"),
         ("--calibrate --calibration c", 2, "leave out either"),
-        ("--calibrate --experts q8", 2, "fewer than 8 bits"),
+        ("--calibrate --experts q8", 2, "the types that gain from it; try --trunk q6"),
+        ("--calibrate --experts nl4 --trunk q8", 2, "the types that gain from it"),
+        ("--calibration - --ram 1G", 1, "from a pipe may take 2"),
+        ("--calibration missing --ram 1G", 1, "No such file"),
         ("--calibration-text missing.txt", 1, "missing.txt"),
         ("--calibration-text -", 2, "the text is empty"),
         ("--calibrate --ram 20M", 1, "calibrating needs"),
@@ -146,6 +149,43 @@ def test_without_a_tokenizer_the_default_gives_way_and_a_request_fails(sluice, t
 def test_a_bad_request_writes_nothing(sluice, tmp_path, flags, status, words):
     assert words in sluice.error("convert", SOURCE, "-o", tmp_path / "m.slab", *flags.split(), status=status, input="")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("experts", "gains"), [("q4", True), ("nl4", False), ("q8", False)])
+def test_experts_that_gain_nothing_get_a_note(sluice, experts, gains):
+    notes = sluice("convert", SOURCE, "--dry-run", "--calibrate", "--experts", experts, "--trunk", "q6").stderr
+    assert ("only the trunk gains" in notes) != gains
+
+
+def test_q3_that_a_gguf_calls_for_is_said_to_be_uncalibrated(sluice, tmp_path):
+    model = gguf_files.moe(tmp_path / "source", lambda name: "_exps" in name and "Q2_K", hidden=256, width=256)
+    source = gguf_files.write(tmp_path / "m.gguf", *model)
+    for flags in (), ("--no-calibrate",), ("--experts", "q4"):
+        assert ("add --calibrate" in sluice("convert", source, "--dry-run", *flags).stderr) == (not flags)
+
+
+def test_a_calibration_is_measured_against_the_budget_before_it_is_read(sluice, tmp_path, text):
+    sluice("calibrate", models.container(sluice, "qwen3_moe"), "-f", text, "-o", tmp_path / "c")
+    command = ("convert", SOURCE, "-o", tmp_path / "m.slab", "--calibration", tmp_path / "c", "--ram")
+    assert "the calibration takes" in sluice.error(*command, "1M")
+    sluice(*command, "1G")
+
+
+def test_one_pass_names_the_work_that_it_leaves_behind(sluice, tmp_path):
+    draft = tmp_path / "m.slab.work" / "draft-0123456789abcdef"
+    draft.parent.mkdir()
+    draft.write_bytes(bytes(3072))
+    assert "m.slab.work holds 3" in sluice("convert", SOURCE, "-o", tmp_path / "m.slab").stderr
+    assert draft.exists()
+
+
+def test_a_linked_work_folder_stays_linked_while_it_holds_anything(sluice, tmp_path, text):
+    link, elsewhere = tmp_path / "m.slab.work", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    (elsewhere / "mine").touch()
+    link.symlink_to(elsewhere)
+    sluice("convert", SOURCE, "-o", tmp_path / "m.slab", "--calibration-text", text)
+    assert list(link.iterdir()) == [link / "mine"]
 
 
 def test_the_output_is_checked_before_the_draft_is_made(sluice, text):
