@@ -138,12 +138,16 @@ def test_zero_and_constant_groups(sluice, tmp_path):
     np.testing.assert_allclose(weights[EXPERT], values, rtol=2e-3)
 
 
-def test_the_report_tells_the_true_errors_and_sizes(sluice, tmp_path):
+@pytest.mark.parametrize(("rotation", "size"), [("off", 0.25), ("on", 1e-7)])
+def test_the_report_tells_the_true_errors_and_sizes(sluice, tmp_path, rotation, size):
+    """One expert is worse than the rest: for its outliers, or if they are rotated away, for its tiny scales."""
     config, tensors = random_moe("F32")
     tensors[EXPERT] = store(np.random.default_rng(4).standard_t(3, (128, 64)) / 4)
+    for name in (name for name in tensors if ".experts.3." in name):
+        tensors[name] = store(tensors[name].values() * 4 * size)
     folder = write_checkpoint(tmp_path / "m", config, tensors)
-    planned = sluice.json("convert", folder, "--dry-run")
-    report = sluice.json("convert", folder, "-o", tmp_path / "m.slab")
+    planned = sluice.json("convert", folder, "--dry-run", "--rotation", rotation)
+    report = sluice.json("convert", folder, "-o", tmp_path / "m.slab", "--rotation", rotation)
     sluice("export", tmp_path / "m.slab", "-o", tmp_path / "back")
 
     names = [name for name in tensors if ".experts.3." in name]

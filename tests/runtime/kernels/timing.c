@@ -192,6 +192,7 @@ void time_kernels(harness *self, const char *filter) {
     for (weight_type type = 0; type < WEIGHT_TYPES; type++) {
         uint32_t rows = weight_is_quantized(type) ? 4096 : 128;
         time_matmul(&watch, type, rows, 2048, 1);
+        time_matmul(&watch, type, rows, 2048, 8);
         time_matmul(&watch, type, rows, 2048, 512);
     }
     time_matmul(&watch, WEIGHT_Q4, 2048, 4096, 512);
