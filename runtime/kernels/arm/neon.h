@@ -76,7 +76,7 @@ INLINE void store_f16(uint16_t *to, vfloat values) {
 }
 
 INLINE vint look_up(level_table table, vbits indexes) {
-    return (vint)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)indexes);
+    return (vint)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)(indexes & 0x0f0f0f0fU));
 }
 
 INLINE void store_i8(int8_t *to, vfloat values) {

@@ -96,23 +96,46 @@ INLINE void add_octets(vint sums[][BLOCK_SLICES], const octet *codes, const bloc
             sums[t][s] = add_octet(sums[t][s], codes[s], input_of(pass, t, group)->codes + column, type);
 }
 
+INLINE octet unpack_octet(const block_pass *pass, int slice, size_t group, size_t quarter, int field,
+                          weight_type type) {
+    const uint8_t *codes = tile_of(pass, slice, group, type) + row_in_tile(slice) * LANE_BYTES;
+    return (octet){unpack(codes, quarter, field, type), unpack(codes, quarter, field + 1, type)};
+}
+
+INLINE void add_quarter(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t group, size_t quarter,
+                        weight_type type, int tokens) {
+    UNROLLED_FOR (int field = 0; field < 4; field += 2) {
+        octet codes[BLOCK_SLICES];
+        UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++)
+            codes[s] = unpack_octet(pass, s, group, quarter, field, type);
+        add_octets(sums, codes, pass, group, QUARTER_SIZE * quarter + LANE_BYTES * (size_t)field, type,
+                   tokens);
+    }
+}
+
+/* For one token, when unpacking two slices at once would take more registers than there are. */
+INLINE void add_quarter_by_slices(vint *sums, const block_pass *pass, size_t group, size_t quarter,
+                                  weight_type type) {
+    const int8_t *inputs = input_of(pass, 0, group)->codes + QUARTER_SIZE * quarter;
+    UNROLLED_FOR (int s = 0; s < BAND_SLICES; s++)
+        UNROLLED_FOR (int field = 0; field < 4; field += 2)
+            sums[s] = add_octet(sums[s], unpack_octet(pass, s, group, quarter, field, type),
+                                inputs + LANE_BYTES * (size_t)field, type);
+}
+
 INLINE void dot_part(vint sums[][BLOCK_SLICES], const block_pass *pass, size_t group, size_t part,
                      weight_type type, int tokens) {
     UNROLLED_FOR (int t = 0; t < tokens; t++)
         UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++)
             sums[t][s] = start_sums(input_of(pass, t, group), type);
-    size_t quarters = QUARTERS / parts_of(type);
-    ROLLED_FOR (size_t quarter = part * quarters; quarter < (part + 1) * quarters; quarter++)
-        UNROLLED_FOR (int field = 0; field < 4; field += 2) {
-            octet codes[BLOCK_SLICES];
-            UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++) {
-                const uint8_t *slice = tile_of(pass, s, group, type) + row_in_tile(s) * LANE_BYTES;
-                codes[s] =
-                    (octet){unpack(slice, quarter, field, type), unpack(slice, quarter, field + 1, type)};
-            }
-            add_octets(sums, codes, pass, group, QUARTER_SIZE * quarter + LANE_BYTES * (size_t)field, type,
-                       tokens);
-        }
+    /* The two quarters of a path are unpacked with different shifts. */
+    size_t span = weight_is_trellis(type) ? 2 : 1, spans = QUARTERS / parts_of(type) / span;
+    ROLLED_FOR (size_t i = part * spans; i < (part + 1) * spans; i++)
+        UNROLLED_FOR (size_t quarter = 0; quarter < span; quarter++)
+            if (tokens == 1 && weight_is_trellis(type))
+                add_quarter_by_slices(sums[0], pass, group, i * span + quarter, type);
+            else
+                add_quarter(sums, pass, group, i * span + quarter, type, tokens);
 #ifdef PAIRS_TOKENS
     UNROLLED_FOR (int t = 0; t < tokens / 2 * 2; t += 2)
         UNROLLED_FOR (int s = 0; s < slices_for(tokens); s++)
@@ -151,7 +174,8 @@ INLINE void prefetch_weights(const block_pass *pass, size_t group, weight_type t
     if (tokens <= FEW_TOKENS && pass->by_pages)
         prefetch_pages(tile, tile_bytes(type));
     else if (tokens <= FEW_TOKENS)
-        prefetch(tile + HINT_DISTANCE, tile_bytes(type), hint_stride(type));
+        UNROLLED_FOR (size_t at = 0; at < tile_bytes(type); at += hint_stride(type))
+            prefetch(tile + HINT_DISTANCE + at, 1, 1);
     else if (pass->by_pages)
         prefetch_pages(upcoming, pass->pace);
     else

@@ -71,7 +71,7 @@ INLINE vfloat load_bf16(const uint16_t *from);
 INLINE vfloat load_u8(const uint8_t *from);
 INLINE vfloat load_i8(const int8_t *from);
 INLINE void store_f16(uint16_t *to, vfloat values);
-/* For each byte, which is below TABLE_LEVELS. */
+/* For the low four bits of each byte, whose top bit must be clear. */
 INLINE vint look_up(level_table table, vbits indexes);
 /* The values are whole numbers that fit. */
 INLINE void store_i8(int8_t *to, vfloat values);

@@ -49,6 +49,11 @@ INLINE vbits unpack_plane(const uint8_t *codes, size_t quarter, int field, uint3
 INLINE vbits unpack_trellis(const uint8_t *codes, size_t quarter, int field, uint32_t bits) {
     vbits upper = load_step(codes, trellis_upper_step(bits, quarter)) >> trellis_upper_shift(bits, quarter);
     vbits subsets = TRELLIS_SUBSETS(load_step(codes, trellis_path_step(bits, quarter)) << (1 - quarter % 2));
+    if (bits == 2) { /* with the top bit of every nibble clear, look_up() needs no mask */
+        vbits nibbles = field % 2 ? (subsets >> 2 & 0x33333333U) | (upper & 0x44444444U)
+                                  : (subsets & 0x33333333U) | (upper << 2 & 0x44444444U);
+        return nibbles >> field / 2 * 4;
+    }
     vbits swapped = (upper ^ subsets >> 2) & 0x33333333U;
     vbits nibbles = field % 2 ? upper ^ swapped : subsets ^ swapped << 2;
     return nibbles >> field / 2 * 4 & 0x0f0f0f0fU;
