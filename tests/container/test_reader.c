@@ -239,7 +239,7 @@ static void newer_files_are_told_from_invalid_ones(void **state) {
         sluice_status status;
         const char *words;
     } CHANGES[] = {
-        {offsetof(superblock, version), 1, SLUICE_E_UNSUPPORTED, "format 3"},
+        {offsetof(superblock, version), 2, SLUICE_E_UNSUPPORTED, "format 5"},
         {offsetof(superblock, required_features), 2, SLUICE_E_UNSUPPORTED, "0x4"},
         {offsetof(superblock, slab_types), 6, SLUICE_E_UNSUPPORTED, "weight type"},
         {tensor + offsetof(tensor_record, flags), 0, SLUICE_E_UNSUPPORTED, "flag"},

@@ -16,7 +16,7 @@ def check_upgrade(sluice, old, source, folder, *types):
     """Returns the new container. `source` is the checkpoint that became `old` with these flags."""
     new, direct, exact = folder / "new.slab", folder / "direct.slab", folder / "exact.slab"
     sluice("convert", old, "-o", new)
-    sluice("convert", source, "-o", direct, *(types or RELEASED_DEFAULT))
+    sluice("convert", source, "-o", direct, "--rotation", "off", *(types or RELEASED_DEFAULT))
     sluice("convert", source, "-o", exact, *models.F32)
     sluice("verify", new)
     ours, theirs = (sluice.json("inspect", model, "--tensors")["tensors"] for model in (new, direct))

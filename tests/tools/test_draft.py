@@ -21,11 +21,12 @@ def answer(result):
     return {key: result[key] for key in ("ids", "text", "finish", "prompt_tokens")}
 
 
-# At these temperatures the models repeat themselves, but not always.
+# At these temperatures the unrotated models repeat themselves, but not always.
 @pytest.mark.parametrize("family, temperature", [("qwen3_moe", 0.2), ("gpt_oss", 0.2), ("qwen3_5_moe_text", 0.35)])
 @pytest.mark.parametrize("greedy", [False, True])
 def test_drafts_change_no_token(sluice, family, temperature, greedy):
-    command = ("run", models.container(sluice, family), "-p", "hi", "-n", 400, "--ignore-eos", "--threads", 1)
+    model = models.container(sluice, family, "--rotation", "off")
+    command = ("run", model, "-p", "hi", "-n", 400, "--ignore-eos", "--threads", 1)
     sampling = ("--temp", 0, "--repeat-penalty", 1.2) if greedy else ("--temp", temperature, "--seed", 3)
     choices = ("--draft", "off"), (), ("--draft", "lookup")
     plain, default, drafted = (sluice.json(*command, *sampling, *flags) for flags in choices)

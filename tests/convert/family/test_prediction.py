@@ -65,8 +65,9 @@ def test_the_main_model_is_as_without_them(sluice, converted, family):
     with_them, without = (sluice.json("plan", model, "--ram", "64M", "--no-heat", *rates) for model in both)
     assert with_them == without
     with_them, without = (sluice.json("inspect", model) for model in both)
-    assert (with_them["format"], without["format"]) == (2, 1)
     assert all(with_them[key] == without[key] for key in ("resident_bytes", "token_bytes"))
+    unrotated = converted(family, *models.F32), models.container(sluice, family, *models.F32)
+    assert [sluice.json("inspect", model)["format"] for model in unrotated] == [2, 1]
 
 
 @every_family

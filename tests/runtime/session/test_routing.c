@@ -75,8 +75,10 @@ static void check_preference(uint32_t layer) {
     uint8_t tiers[SLABS];
     sluice_model_tiers(watched, tiers);
     assert_float_equal(latest.strength, SLUICE_ROUTING_CACHED * sqrt((double)layer / LAYERS), 1e-6);
-    for (uint32_t expert = 0; expert < EXPERTS; expert++)
-        assert_int_equal(latest.in_memory[expert], tiers[layer * EXPERTS + expert] == SLUICE_TIER_RAM);
+    for (uint32_t slab = layer * EXPERTS; slab < (layer + 1) * EXPERTS; slab++) {
+        bool awaits_check = watched->cpu.experts->slabs[slab].landed == SLAB_WHOLE;
+        assert_int_equal(latest.in_memory[slab % EXPERTS], tiers[slab] == SLUICE_TIER_RAM || awaits_check);
+    }
     memset(&latest, 0, sizeof latest);
 }
 
