@@ -14,11 +14,10 @@ static const cli_option rows[] = {
      "holds the source's own codes)"},
     {CLI_FIELD(conversion_flags, options.trunk), "--trunk TYPE",
      "q4, q6, q8, bf16 or f32 for all other matrices, or mixed for q4 and q6 (default: q6 beside experts of "
-     "up to 4 bits, "
-     "otherwise q8)"},
+     "up to 4 bits, otherwise q8; a quantized source keeps its own)"},
     {CLI_FIELD(conversion_flags, rotation), "--rotation auto|on|off",
-     "rotate weights before rounding them, which lowers the error; off makes a container that release 0.1 "
-     "opens (default: on, unless weights can be carried over exactly)"},
+     "rotate weights before rounding them, which lowers the error; release 0.1 cannot open the result "
+     "(default: on, unless weights can be carried over exactly)"},
     {CLI_RANGE(conversion_flags, options.alignment, 4 * KIB, GIB), "--align SIZE",
      "of slabs: a power of two (default 64K)"},
     {CLI_RANGE(conversion_flags, options.threads, 1, 256), "--threads N",

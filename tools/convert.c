@@ -58,10 +58,9 @@ const cli_command convert_command = {
     .name = "convert",
     .summary = "Make a container from a Hugging Face checkpoint or a GGUF file",
     .usage = "SRC -o M.slab [options]",
-    .details =
-        "A model on the hub is converted as it arrives, so only the container takes up space. For a gated "
-        "one, set HF_TOKEN or run `hf auth login`. If the work is interrupted, the same command carries on "
-        "where it stopped.\n",
+    .details = "A model on the hub is converted as it arrives, so unless it is calibrated, only the "
+               "container takes up space. For a gated one, set HF_TOKEN or run `hf auth login`. If the work "
+               "is interrupted, the same command carries on where it stopped.\n",
     .examples = "sluice convert hf:ibm-granite/granite-3.1-1b-a400m-instruct -o granite.slab\n"
                 "sluice convert hf:Qwen/Qwen3-30B-A3B --dry-run\n"
                 "sluice convert ./checkpoint -o model.slab --trunk q4\n"
