@@ -186,7 +186,8 @@ void correlation_factor_rotated(correlation *self, const square_block *square, d
 static bool factor_rotated_blocks(correlation *self, const float *sums, uint32_t width, float tokens) {
     square_block square = {.sums = malloc(self->block * square_stride(self->block) * sizeof(float))};
     damping added = damping_for((uint32_t)min_u64(self->block, width), tokens, ROTATED_SHRINKING);
-    for (; square.sums && square.first < width; square.first += self->block) {
+    for (uint32_t i = 0; square.sums && i < ceil_div(width, self->block); i++) {
+        square.first = i * self->block;
         square.count = (uint32_t)min_u64(self->block, width - square.first);
         square_load(&square, sums, self->block, 1);
         correlation_factor_rotated(self, &square, added);

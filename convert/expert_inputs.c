@@ -203,7 +203,7 @@ static void correlate_input(expert_inputs *self) {
         fourths += square * square;
     }
     /* Uneven weights tell as much as squares^2 / fourths even ones, and are scaled to count as that many. */
-    float factors[MAX_EXPERT_TOKENS], gain = fourths > 0 ? (float)sqrt(squares / fourths) : 0;
+    float factors[MAX_EXPERT_TOKENS] = {0}, gain = fourths > 0 ? (float)sqrt(squares / fourths) : 0;
     for (size_t t = 0; t < self->tokens; t++)
         factors[t] = self->weights[t] * gain;
     for (uint32_t first = 0; first < self->desc->hidden; first += self->result.block) {
@@ -231,7 +231,7 @@ static void weigh_activations(const expert_inputs *self, float *factors) {
 static void correlate_inner(expert_inputs *self) {
     uint32_t width = self->desc->experts.width;
     bool has_activations = self->tokens && self->rows_seen == 2 * width;
-    float factors[MAX_EXPERT_TOKENS];
+    float factors[MAX_EXPERT_TOKENS] = {0};
     if (has_activations)
         weigh_activations(self, factors);
     float tokens = has_activations ? (float)self->tokens : fmaxf(1, self->sums.expert_tokens);

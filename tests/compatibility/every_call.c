@@ -29,8 +29,10 @@ static void use_converter(const char *checkpoint, const char *path, const sluice
     printf("random: %s %u %" PRIu64 "\n", report.family, report.layers, report.expert_bytes);
     wanted.calibration = request.output;
     CHECK(sluice_convert(checkpoint, "converted.slab", &wanted, &monitor, &report, &error) && calls);
-    printf("converted: %s %" PRIu64 " %" PRIu64 " %s\n", report.family, report.source_tensors,
-           report.token_kv_bytes, report.worst[0].name);
+    /* Which slab loses most is up to the quantizer. */
+    printf("converted: %s %" PRIu64 " %" PRIu64 " %u %.13s\n", report.family, report.source_tensors,
+           report.token_kv_bytes, report.worst_count, report.worst[0].name);
+    CHECK(report.worst[0].error > report.error && report.worst[0].error < 0.04);
     CHECK(sluice_export("converted.slab", "exported", NULL, &error));
 }
 

@@ -31,8 +31,8 @@ def test_a_config(sluice, released, tmp_path, spelling):
     folder = models.copy_checkpoint("qwen3_moe", tmp_path / "checkpoint")
     (folder / "config.json").write_bytes(SPELLINGS[spelling])
     descriptions = []
-    for program in released, sluice:
-        program("convert", folder, "-o", tmp_path / "model.slab", "--force")
+    for program, flags in (released, ()), (sluice, ("--rotation", "off")):
+        program("convert", folder, "-o", tmp_path / "model.slab", "--force", *flags)
         descriptions.append(program("inspect", tmp_path / "model.slab", "--section", "description").stdout)
     assert descriptions[0] == descriptions[1] != ""
 

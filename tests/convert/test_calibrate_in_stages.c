@@ -187,12 +187,24 @@ static void a_text_past_the_limit_is_refused_before_the_draft(void **state) {
     free(text);
 }
 
+/* Under Wine a removed file keeps its name until it is closed, so a lock on it still keeps others out. */
+static bool open_files_lose_their_names(void) {
+    const char *path = scratch_path("probe");
+    os_file *file = os_open(path, OS_CREATE_OR_KEEP, &error);
+    assert_ok(file && os_remove(path, &error), &error);
+    bool is_gone = os_path_kind(path) == OS_MISSING;
+    os_close(file);
+    return is_gone;
+}
+
 static void only_what_is_there_under_the_lock_counts(void **state) {
     (void)state;
     stop_in("calibrating");
     vanishing = work_file("draft");
     assert_true(finish().drafted);
 
+    if (!open_files_lose_their_names())
+        return;
     vanishing = scratch_path("m.slab.work/lock");
     assert_fails(convert("m.slab", &(attempt){0}), &error, SLUICE_E_LIMIT, "another process");
     finish();
