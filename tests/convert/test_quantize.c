@@ -218,7 +218,7 @@ static void int4_is_repacked_exactly(void **state) {
     decode(WEIGHT_Q4, HEIGHT, WIDTH);
     for (size_t i = 0; i < COUNT_OF(codes); i++) {
         size_t group = i / WIDTH * GROUPS + i % WIDTH / GROUP;
-        assert_true(decoded[i] == f16_to_f32(scales[group]) * (codes[i] - zeros[group] / 16));
+        assert_true(decoded[i] == f16_to_f32(scales[group]) * (codes[i] - zeros[group] / 16.0f));
     }
     assert_zero_padding(WEIGHT_Q4, HEIGHT, WIDTH);
 

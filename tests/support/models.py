@@ -20,6 +20,7 @@ FIXTURES = FAMILIES + WIDE_HEADS
 TOKENS = 300
 F32 = ("--experts", "f32", "--trunk", "f32")
 Q4 = ("--experts", "q4", "--trunk", "q4")
+UNROTATED = ("--rotation", "off")
 
 _containers = tempfile.TemporaryDirectory(prefix="sluice-models-")
 
@@ -50,10 +51,10 @@ def container(sluice, name="qwen3_moe", *flags):
 
 
 @functools.cache
-def dequantized(sluice, name):
+def dequantized(sluice, name, *flags):
     """An f32 container with the very weights of the q4 one, shared likewise. Its export lies beside it."""
     folder = Path(tempfile.mkdtemp(dir=_containers.name))
-    sluice("export", container(sluice, name, *Q4), "-o", folder / "exported")
+    sluice("export", container(sluice, name, *Q4, *flags), "-o", folder / "exported")
     sluice("convert", folder / "exported", "-o", folder / f"{name}.slab", *F32)
     return folder / f"{name}.slab"
 

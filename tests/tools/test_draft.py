@@ -25,7 +25,7 @@ def answer(result):
 @pytest.mark.parametrize("family, temperature", [("qwen3_moe", 0.2), ("gpt_oss", 0.2), ("qwen3_5_moe_text", 0.35)])
 @pytest.mark.parametrize("greedy", [False, True])
 def test_drafts_change_no_token(sluice, family, temperature, greedy):
-    model = models.container(sluice, family, "--rotation", "off")
+    model = models.container(sluice, family, *models.UNROTATED)
     command = ("run", model, "-p", "hi", "-n", 400, "--ignore-eos", "--threads", 1)
     sampling = ("--temp", 0, "--repeat-penalty", 1.2) if greedy else ("--temp", temperature, "--seed", 3)
     choices = ("--draft", "off"), (), ("--draft", "lookup")

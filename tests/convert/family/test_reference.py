@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from support import forcing, long_references, models, ties
+from support import forcing, long_references, models, slab_reader, ties
 from support.checkpoints import read_tensors, write_checkpoint
 from support.slab_writer import change_description
 
@@ -150,13 +150,15 @@ def test_two_near_ties_move_glms_logits_by_96_percent(sluice, oracle, tmp_path):
     for 2. The same two swaps take transformers, in f32, to our q4 logits. Both have transformers' own epsilon."""
     indexer_of_layer_2, router_of_layer_2 = 1, 4  # a router calls topk twice for its groups first
     prompt = models.expected("glm_moe_dsa")["prompt"].tolist()
-    model = oracle.load(models.dequantized(sluice, "glm_moe_dsa").with_name("exported"), corrected=False)
+    model = oracle.load(
+        models.dequantized(sluice, "glm_moe_dsa", *models.UNROTATED).with_name("exported"), corrected=False
+    )
     swaps = {indexer_of_layer_2: (44, 16), router_of_layer_2: (2, 1)}
     swapped, leads = logits_with_swaps(oracle, model, prompt, 58, swaps)
     assert [0 < lead < 0.005 for lead in leads] == [True, True]
     assert models.relative_errors(swapped, oracle.logits_of(model, prompt))[58] == pytest.approx(0.96, abs=0.01)
     quantized = with_latent_epsilon_of_transformers(
-        models.container(sluice, "glm_moe_dsa", *models.Q4), tmp_path / "q4"
+        models.container(sluice, "glm_moe_dsa", *models.Q4, *models.UNROTATED), tmp_path / "q4"
     )
     ours = models.logits(sluice, quantized, prompt, "--kernels", "plain")
     assert models.relative_errors(ours, swapped)[58] <= 0.02
@@ -167,10 +169,13 @@ def test_the_delta_nets_long_tail_comes_from_int8_activations(sluice, oracle, fi
     """With its activations rounded as ours are, transformers has the same outliers."""
     import torch
 
+    rotation = torch.tensor(slab_reader.rotation_matrix(), dtype=torch.float32)
+
     def round_input(_, inputs):
-        groups = inputs[0].split(64, dim=-1)
-        steps = [group.abs().amax(dim=-1, keepdim=True) / 127 for group in groups]
-        return torch.cat([(group / step).round() * step for group, step in zip(groups, steps, strict=True)], dim=-1)
+        width = inputs[0].shape[-1]
+        groups = torch.nn.functional.pad(inputs[0], (0, -width % 64)).unflatten(-1, (-1, 64)) @ rotation.T
+        steps = groups.abs().amax(dim=-1, keepdim=True) / 127
+        return ((groups / steps).round() * steps @ rotation).flatten(-2)[..., :width]
 
     model, ids = oracle.load(models.dequantized(sluice, fixture).with_name("exported")), long_references.ids(fixture)
     for name, module in model.named_modules():

@@ -29,10 +29,11 @@ def test_q4_at_every_position(sluice, fixture):
 
 
 def test_glms_worst_position_is_right_with_the_references_choices(sluice):
-    """Left to itself, position 58 is 96% off. test_reference.py shows which near ties do that."""
+    """Unrotated and left to itself, position 58 is 96% off. test_reference.py shows which near ties do that."""
     prompt = models.expected("glm_moe_dsa")["prompt"]
-    reference = forcing.run(sluice, models.dequantized(sluice, "glm_moe_dsa"), prompt, "--kv", "f32")
-    forced = forcing.run(sluice, models.container(sluice, "glm_moe_dsa", *models.Q4), prompt, like=reference)
+    reference = forcing.run(sluice, models.dequantized(sluice, "glm_moe_dsa", *models.UNROTATED), prompt, "--kv", "f32")
+    quantized = models.container(sluice, "glm_moe_dsa", *models.Q4, *models.UNROTATED)
+    forced = forcing.run(sluice, quantized, prompt, like=reference)
     errors = models.relative_errors(forced.logits, reference.logits)
     assert errors[58] <= 0.02
     assert errors.max() <= 0.04
