@@ -5,7 +5,8 @@
 #   make install  installs under PREFIX
 
 BUILD ?= build
-CFLAGS ?= -O2 -g
+# Line numbers only: tracking variables through the unrolled kernels doubles the time that they take to compile.
+CFLAGS ?= -O2 -g1
 
 .PHONY: all clean
 .SECONDARY:

@@ -7,8 +7,9 @@ packages:
 
 test:
 	@scripts/install-packages build test
-	@$(MAKE) $(PARALLEL) $(PYTHON_READY) all test-programs forcing-program grammar-probe
-	@TEST_JOBS=$(JOBS) $(MAKE) --no-print-directory check PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
+	@$(MAKE) $(PARALLEL) $(PYTHON_READY) all forcing-program grammar-probe
+	@# The C tests are built and run in the time that the Python tests spend waiting.
+	@TEST_JOBS=$(JOBS) $(MAKE) $(PARALLEL) check-python check-c PYTEST_FLAGS='$(SIDE_BY_SIDE) $(PYTEST_FLAGS)'
 
 demo: packages
 	@$(MAKE) $(PARALLEL) all NVCC=
