@@ -23,13 +23,18 @@ static size_t row_at(size_t row) {
     return row * (row + 1) / 2;
 }
 
+damping damping_for(uint32_t columns, float tokens, float least_shrinking) {
+    return (damping){least_shrinking + SHRINKING_PER_COLUMN * (float)columns / tokens,
+                     MIN_SHARE + PRIOR_TOKENS / tokens};
+}
+
 static void damp_squares(correlation *self, float tokens) {
     double total = 0;
     for (uint32_t column = 0; column < self->width; column++) {
         self->squares[column] = fmaxf(0, self->factors[triangle_row(self->block, column + 1) - 1]);
         total += self->squares[column];
     }
-    float share = (float)(total / self->width) * (MIN_SHARE + PRIOR_TOKENS / tokens);
+    float share = (float)(total / self->width) * damping_for(self->width, tokens, MIN_SHRINKING).floor;
     for (uint32_t column = 0; column < self->width; column++)
         self->squares[column] += fmaxf(share, 0x1p-60f);
 }
@@ -72,7 +77,7 @@ static bool eliminate(float *rows, uint32_t count, const float *dampings) {
 static void factor_block(correlation *self, uint32_t first, float tokens, float *sums) {
     uint32_t count = (uint32_t)min_u64(self->block, self->width - first), columns[MAX_CALIBRATION_BLOCK];
     float *rows = self->factors + triangle_row(self->block, first), dampings[MAX_CALIBRATION_BLOCK] = {0};
-    float shrinking = MIN_SHRINKING + SHRINKING_PER_COLUMN * (float)count / tokens;
+    float shrinking = damping_for(count, tokens, MIN_SHRINKING).shrinking;
     const float *squares = self->squares + first;
     memcpy(sums, rows, row_at(count) * sizeof *sums);
     for (uint32_t k = 0; k < count; k++) {
@@ -114,11 +119,6 @@ void correlation_free(correlation *self) {
 }
 
 /* ---- Rotated ---- */
-
-damping damping_for(uint32_t columns, float tokens, float least_shrinking) {
-    return (damping){least_shrinking + SHRINKING_PER_COLUMN * (float)columns / tokens,
-                     MIN_SHARE + PRIOR_TOKENS / tokens};
-}
 
 void square_load(const square_block *square, const float *triangles, uint32_t block, float factor) {
     size_t stride = square_stride(block);

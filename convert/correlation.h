@@ -18,6 +18,15 @@ typedef struct {
     float *own_factors; /* `factors`, if they are not in the place of the sums */
 } correlation;
 
+/* A short text shows correlations that are mere chance, and other texts differ. So each sum of squares gains
+ * `floor` times their mean, and then grows by the share `shrinking`. */
+typedef struct {
+    float shrinking, floor;
+} damping;
+
+/* For a block of so many columns, summed over so many tokens. */
+damping damping_for(uint32_t columns, float tokens, float least_shrinking);
+
 /* `factors` holds the sums over `tokens` tokens, and is rewritten in place. Any finite sums will do. False
  * when out of memory; free it either way. */
 bool correlation_factor(correlation *self, uint64_t tokens);
@@ -27,15 +36,6 @@ void correlation_free(correlation *self);
 
 /* As correlation_factor, and pads the width. With `keep_sums`, the factors get room of their own. */
 bool correlation_rotate_and_factor(correlation *self, uint64_t tokens, bool keep_sums);
-
-/* A short text shows correlations that are mere chance, and other texts differ. So each sum of squares gains
- * `floor` times their mean, and then grows by the share `shrinking`. */
-typedef struct {
-    float shrinking, floor;
-} damping;
-
-/* For a block of so many columns, summed over so many tokens. */
-damping damping_for(uint32_t columns, float tokens, float least_shrinking);
 
 /* One block's sums of products, unrotated. Only the lower triangle counts. */
 typedef struct {
