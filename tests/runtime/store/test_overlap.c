@@ -208,6 +208,7 @@ static void reads_past_the_depth_of_the_queue_wait_their_turn(void **state) {
 /* Calls `attempt` with each of a slab's reads going wrong in each way. */
 static void for_every_bad_read(bool has_mirror, void (*attempt)(store_rig *rig)) {
     drive.order = AT_RANDOM;
+    drive.is_huge = true; /* or the number of reads would follow the copies' measured speeds */
     for (unsigned nth = 1, reads = 1; nth <= reads; nth++)
         for (int is_silent = 0; is_silent < 2; is_silent++) {
             store_rig rig;
@@ -219,6 +220,7 @@ static void for_every_bad_read(bool has_mirror, void (*attempt)(store_rig *rig))
             drive.bad_read = reads + nth;
             drive.fault = is_silent ? SLUICE_OK : SLUICE_E_IO;
             attempt(&rig);
+            assert_true(drive.ended >= drive.bad_read);
             rig_close(&rig);
         }
 }
